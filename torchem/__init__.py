@@ -1,0 +1,42 @@
+"""Maximum likelihood and EM for PyTorch."""
+
+from .families import Bernoulli, Categorical, Family, Normal, Poisson
+from .fitting import (
+    Fit,
+    FitWarning,
+    GEMTrainer,
+    Options,
+    Progress,
+    Repair,
+    em,
+    free_energy,
+    mle,
+    q_function,
+)
+from .mixture import GaussianMixture, Mixture
+from .model import Model
+from .parameters import Slot
+from .statistics import Statistics
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Family",
+    "Fit",
+    "FitWarning",
+    "GEMTrainer",
+    "GaussianMixture",
+    "Mixture",
+    "Model",
+    "Normal",
+    "Options",
+    "Poisson",
+    "Progress",
+    "Repair",
+    "Slot",
+    "Statistics",
+    "em",
+    "free_energy",
+    "mle",
+    "q_function",
+]

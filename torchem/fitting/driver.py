@@ -1,0 +1,153 @@
+"""A whole fit: check, place, start, iterate, report."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..data import Dataset, Source
+from ..kernels import Plan
+from ..memory import OUT_OF_MEMORY, require_memory
+from ..model import Model
+from .loop import Snapshot, iterate
+from .monitors import Monitor, log_objective, open_writer, progress_bar
+from .options import Options
+from .problem import Method, Problem
+from .result import Fit, FitWarning, Repair, Status
+from .start import start
+from .stopping import default_tolerance
+
+__all__ = ["check_model", "fit", "prepared", "refuse_impossible_rows"]
+
+# Float64 copies of the parameters that an iteration holds: statistics, whiteners and steps.
+_WORKING_COPIES = 8
+
+_ADVICE = {
+    "max_iter": "The fit reached max_iter before it converged; call it again to continue.",
+    "decreased": "The objective fell, so rounding limits this fit; try float64.",
+    "diverged": "The objective stopped being finite, and the model keeps its last finite "
+    "iteration; lower the learning rate.",
+}
+
+
+def check_model(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"The first argument must be a torchem model, not {type(model).__name__}.")
+    if all(slot.frozen for slot in model.find()):
+        raise ValueError("Every parameter is frozen, so there is nothing to fit. Call unfreeze().")
+    if model.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"The model is {model.dtype}, too coarse to fit. Call model.float().")
+
+
+@contextmanager
+def prepared(
+    model: Model, source: Source, plan: Plan
+) -> Iterator[tuple[Dataset, Callable[[], None]]]:
+    """Check the data and move a fresh model to it.
+
+    Gives the data and a function that commits: an exception before that undoes every change.
+    """
+    slots, home = model.find(), (model.dtype, model.device)
+    follows = all(slot.follows_data for slot in slots)
+    data = Dataset(source, model.unsupported, None if follows else home, plan)
+    if model.n_latent > max(data.n, data.n_weighted):
+        raise ValueError(
+            f"The model has {model.n_latent} components, but the data has only {data.n_weighted} "
+            "rows. Use fewer components or more rows."
+        )
+    require_memory(_WORKING_COPIES * 8 * sum(slot.raw.numel() for slot in slots), data.device)
+    moves = follows and home != (data.dtype, data.device)
+    for slot in slots if moves else []:
+        slot.place(data.dtype, data.device)
+    snapshot: Snapshot | None = Snapshot(model)
+
+    def commit() -> None:
+        nonlocal snapshot
+        snapshot = None
+        for slot in slots:
+            slot.settle()
+
+    try:
+        yield data, commit
+    except BaseException as error:
+        if snapshot is not None:
+            snapshot.restore()
+            for slot in slots if moves else []:
+                slot.place(*home)
+        if isinstance(error, torch.OutOfMemoryError):
+            raise torch.OutOfMemoryError(OUT_OF_MEMORY) from error
+        raise
+
+
+def refuse_impossible_rows(model: Model, data: Dataset) -> None:
+    before = 0
+    for rows in model.chunks(data):
+        bad = ~model.log_density(rows).isfinite().reshape(-1, len(rows)).all(0) & (
+            rows.weights() > 0
+        )
+        if bad.any():
+            row = int(bad.nonzero()[0])
+            raise ValueError(
+                f"Row {before + row}, {rows.x[row, :8].tolist()}, has probability 0 under the "
+                "model's values, and no fit can leave an exact zero. Drop that row, or start "
+                "from values that support it."
+            )
+        before += len(rows)
+    raise ValueError("The log-likelihood overflows at the start. Rescale the data or the weights.")
+
+
+def _repairs(problem: Problem) -> tuple[Repair, ...]:
+    paths = {slot: path for path, slot in problem.model.named_slots().items()}
+    return tuple(
+        Repair(
+            finding.kind, paths[finding.slot], tuple(map(tuple, finding.where.nonzero().tolist()))
+        )
+        for finding in problem.model.diagnose(problem.count, problem.data)
+        if finding.where.any()
+    )
+
+
+def _warn(status: Status, repairs: tuple[Repair, ...], options: Options) -> None:
+    expected = status == "max_iter" and (options.tol == 0 or options.max_iter == 0)
+    notes = [*([] if expected or status not in _ADVICE else [_ADVICE[status]]), *map(str, repairs)]
+    if notes:
+        warnings.warn(" ".join(notes), FitWarning, stacklevel=4)
+
+
+def fit(model: Model, data: Any, options: Options, method: Method, searches: bool) -> Fit:
+    """Fit by `method`. With `searches`, a fresh model's start is the best of several."""
+    source = Source(data, options.sample_weight, options.fields, model.n_features)
+    with ExitStack() as stack:
+        # Leaving inference mode turns gradients on, so it must come first.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        dataset, commit = stack.enter_context(prepared(model, source, Plan(options.backend)))
+        monitors: list[Monitor] = [lambda iteration, _: None if iteration else commit()]
+        if options.log_dir is not None:
+            writer = stack.enter_context(open_writer(options.log_dir))
+            monitors.append(partial(log_objective, writer, dataset.n))
+        if options.progress is not False:
+            monitors.append(stack.enter_context(progress_bar(options, dataset.n)))
+        start(model, dataset, options, searches)
+        problem = Problem(model, dataset)
+        tol = (
+            default_tolerance(dataset.n, dataset.n_weighted) if options.tol is None else options.tol
+        )
+        for _ in range(2):
+            steps = method(problem)
+            history, status = iterate(
+                problem, steps, options.max_iter, tol, monitors, options.callback
+            )
+            if history:
+                break
+            for slot in problem.free:  # zeros that other data estimated must not refuse this data
+                slot.release_edges()
+        else:
+            refuse_impossible_rows(model, dataset)
+        repairs = _repairs(problem)
+        totals = torch.stack(history)
+    _warn(status, repairs, options)
+    return Fit(totals[-1], totals, status, repairs)

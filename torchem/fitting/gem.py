@@ -1,0 +1,137 @@
+"""Generalised EM: closed form where it exists, gradients elsewhere."""
+
+import os
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data import Dataset, Fields, Source
+from ..kernels import Plan
+from ..model import Model
+from ..parameters import Slot
+from ..statistics import Statistics
+from .driver import check_model, fit, prepared, refuse_impossible_rows
+from .methods import accelerated_em, ascent, by_optimizer
+from .monitors import log_objective, open_writer
+from .optimizers import Evaluation, OptimizerLike, build, held_by, optimize
+from .options import Options
+from .problem import Method, log_likelihood_gradients, raise_to_floors
+from .result import Fit
+from .start import start
+
+__all__ = ["GEMTrainer"]
+
+# Step t's statistics enter the running ones with weight t to the minus this.
+_FORGETTING = 0.6
+_DEFAULT_LEARNING_RATE = 0.01
+
+
+class GEMTrainer:
+    """Closed-form M-steps for the parameters that have them, and gradient steps for the rest.
+
+    The gradient is that of Q at the current posterior, which is the log-likelihood's.
+
+    Args:
+        model: changed in place.
+        optimizer: for the gradient steps, as in `mle`. It never moves closed-form parameters.
+        gradient: paths of parameters to move by gradient although they have a closed form.
+        log_dir: where `fit` and `step` write TensorBoard curves.
+
+    >>> import torchem as te
+    >>> trainer = GEMTrainer(te.Normal(), gradient=["mean"])
+    >>> trainer.fit([1.0, 2.0, 6.0]).converged, round(trainer.model.mean.item(), 3)
+    (True, 3.0)
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: OptimizerLike = None,
+        *,
+        gradient: str | Iterable[str] = (),
+        log_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        check_model(model)
+        paths = [gradient] if isinstance(gradient, str) else list(gradient)
+        self.model, self.log_dir = model, log_dir
+        self._chosen = model.find(*paths) if paths else []
+        self.optimizer = build(optimizer, self._split()[1])
+        self.n_steps = 0
+        self._running: Statistics | None = None
+        self._stepper = self.optimizer
+        self._writer: Any = None
+
+    def _split(self) -> tuple[list[Slot], list[Slot]]:
+        """The unfrozen slots that move in closed form, and those that move by gradient."""
+        closed = [slot for slot in self.model.closed_form_slots() if slot not in self._chosen]
+        return closed, [
+            slot for slot in self.model.find() if not slot.frozen and slot not in closed
+        ]
+
+    def fit(self, data: Any, **options: Any) -> Fit:
+        """Fit all the data, never lowering the objective. The keywords are those of `Options`."""
+        check_model(self.model)
+        closed, others = self._split()
+        method: Method = partial(ascent, closed=closed) if others else accelerated_em
+        if others and self.optimizer is not None:
+            method = partial(by_optimizer, optimizer=self.optimizer, closed=closed, safeguard=True)
+        settings = Options(**{"log_dir": self.log_dir, **options})
+        return fit(self.model, data, settings, method, searches=True)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def step(self, batch: Any, *, sample_weight: Any = None, fields: Fields = None) -> Tensor:
+        """One update from one batch; returns its mean log-likelihood before the update.
+
+        Closed-form parameters follow a running average of the batches' statistics. The first
+        batch starts a fresh model. Without an optimizer, gradient steps use Adam.
+        """
+        model = self.model
+        if sample_weight is not None:
+            batch = {"x": batch, "sample_weight": sample_weight}
+
+        def source() -> Source:
+            return Source([batch], None, fields, model.n_features)
+
+        if not self.n_steps:
+            with prepared(model, source(), Plan()) as (data, commit):
+                start(model, data, Options(), searches=False)
+                commit()
+        fresh = model.e_step(batch, fields=fields)
+        if model.device.type == "cpu" and not fresh.usable():
+            home = model.dtype, model.device
+            refuse_impossible_rows(model, Dataset(source(), model.unsupported, home, Plan()))
+        self.n_steps += 1
+        running = fresh
+        if self._running is not None:
+            rate = self.n_steps**-_FORGETTING
+            running = ((1 - rate) * self._running + rate * fresh).unless(
+                ~fresh.usable(), self._running
+            )
+        closed, others = self._split()
+        model.m_step(running, only=closed)
+        self._running = running
+        if others:
+            self._gradient_step(batch, fields, others, running.spread())
+        if self.log_dir is not None:
+            self._writer = self._writer or open_writer(self.log_dir)
+            log_objective(self._writer, fresh.n.item(), self.n_steps, fresh.log_likelihood)
+            self._writer.flush()
+        return fresh.log_likelihood / fresh.n
+
+    def _gradient_step(self, batch: Any, fields: Fields, slots: list[Slot], spread: Tensor) -> None:
+        model, rows = self.model, self.model.read_batch(batch, None, fields, "auto")
+        if self._stepper is None:
+            self._stepper = torch.optim.Adam([slot.raw for slot in slots], _DEFAULT_LEARNING_RATE)
+        slots, n = held_by(self._stepper, slots), rows.weights().sum()
+
+        def evaluate() -> Evaluation:
+            objective, gradients = log_likelihood_gradients(model, [rows], n, slots)
+            usable = objective.isfinite().all()
+            return objective, [gradient.where(usable, 0.0) for gradient in gradients]
+
+        optimize(self._stepper, slots, n, evaluate(), evaluate)
+        raise_to_floors(model, spread)

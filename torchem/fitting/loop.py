@@ -1,0 +1,94 @@
+"""The one loop, which owns history, stopping, callbacks and rollback."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..model import Model
+from .monitors import Monitor
+from .problem import Problem, Step
+from .result import Progress, Status
+from .stopping import Stopping
+
+__all__ = ["Snapshot", "iterate"]
+
+# On a device, a small problem's iteration is shorter than the wait for a read.
+_SMALL_WORK = 1 << 28
+_ITERATIONS_PER_READ = 8
+
+
+class Snapshot:
+    """A copy of a model's values, to return to."""
+
+    def __init__(self, model: Model) -> None:
+        self.tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+        self.take()
+
+    def take(self) -> None:
+        self.copies = [tensor.clone() for tensor in self.tensors]
+
+    def restore(self) -> None:
+        for tensor, copy in zip(self.tensors, self.copies):
+            tensor.copy_(copy)
+
+
+def _read(steps: list[Step]) -> list[Step]:
+    """The steps on the host, by one transfer."""
+    if steps[0].objective.is_cpu:
+        return steps
+    tensors = [t for step in steps for t in (step.objective, step.pending) if t is not None]
+    flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    parts = iter(flat.split([tensor.numel() for tensor in tensors]))
+    return [
+        step._replace(
+            objective=next(parts).view(step.objective.shape),
+            pending=None if step.pending is None else next(parts),
+        )
+        for step in steps
+    ]
+
+
+def iterate(
+    problem: Problem,
+    steps: Iterator[Step],
+    max_iter: int,
+    tol: float,
+    monitors: Sequence[Monitor] = (),
+    callback: Callable[[Progress], Any] | None = None,
+) -> tuple[list[Tensor], Status]:
+    """Run a method. On any exception the model is left at its last whole iteration.
+
+    The history is empty if the start is not finite.
+    """
+    model, data = problem.model, problem.data
+    work = data.n_weighted * model.n_features * model.n_latent * problem.size
+    patient = model.device.type != "cpu" and callback is None and work < _SMALL_WORK
+    stopping, snapshot = Stopping(problem, tol), Snapshot(model)
+    history: list[Tensor] = []
+    status: Status | None = None
+    try:
+        while status is None and len(history) <= max_iter:
+            ahead = _ITERATIONS_PER_READ if patient and history else 1
+            batch = _read([next(steps) for _ in range(min(ahead, max_iter + 1 - len(history)))])
+            objectives = [step.objective.numpy().reshape(problem.size, -1).sum(1) for step in batch]
+            if not all(np.isfinite(objective).all() for objective in objectives):
+                snapshot.restore()
+                return history, "diverged"
+            snapshot.take()
+            for step, objective in zip(batch, objectives):
+                pending = None if step.pending is None else step.pending.numpy()
+                status = stopping.update(objective, pending, step.monotone) or status
+                for monitor in monitors:
+                    monitor(len(history), step.objective)
+                history.append(step.objective)
+            if callback is not None and len(history) > 1:
+                answer = callback(Progress(model, len(history) - 1, history[-1].clone(), data.n))
+                if isinstance(answer, bool | np.bool_ | Tensor) and answer:
+                    status = status or "stopped"
+    except BaseException:
+        snapshot.restore()
+        raise
+    return history, status or ("decreased" if stopping.fell else "max_iter")

@@ -1,0 +1,163 @@
+"""The methods, each a generator of steps. A step costs one pass over the data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..numerics import may_hold
+from ..parameters import Slot
+from .optimizers import Evaluation, held_by, optimize
+from .problem import Coordinates, Problem, Step
+from .quasi_newton import QuasiNewton, dot, finite
+
+__all__ = ["accelerated_em", "ascent", "by_optimizer", "plain_em"]
+
+# After this many rejections in a row, what was remembered is dropped.
+_PATIENCE = 3
+
+
+@torch.inference_mode()
+def plain_em(problem: Problem) -> Iterator[Step]:
+    request = problem.request(problem.free)
+    while True:
+        objective, sums = problem.e_step()
+        yield Step(objective)
+        problem.model.maximize(sums, request)
+
+
+@torch.inference_mode()
+def accelerated_em(problem: Problem) -> Iterator[Step]:
+    yield from ascent(problem, problem.free)
+
+
+def _natural_slope(coordinates: Coordinates, point: Tensor, gradients: list[Tensor]) -> Tensor:
+    """The gradient, less any part that presses against a floor, and its natural step."""
+    gradient, bounds = finite(coordinates.join(gradients)), coordinates.lower_bounds()
+    free = (point > bounds + 1e-5) | ((gradient > 0) & point.isfinite())
+    gradient = gradient * free
+    return torch.stack([gradient, finite(coordinates.step(gradient)) * free])
+
+
+def _evaluate(problem: Problem, closed: list[Slot], others: list[Slot]) -> tuple[Tensor, Any, Any]:
+    """The objective, the statistics for `closed` and the gradients of `others`."""
+    objective, sums, gradients = None, None, None
+    if closed:
+        objective, sums = problem.e_step()
+    if others:
+        objective, gradients = problem.gradients(others)
+    assert objective is not None
+    return objective, sums, gradients
+
+
+@torch.no_grad()
+def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
+    """M-steps for `closed` and natural-gradient steps for the rest, extrapolated together.
+
+    A trial point is kept only if the objective rises. Otherwise the next one lies nearer to the
+    plain M-step, which cannot fall.
+    """
+    others = [slot for slot in problem.free if slot not in closed]
+    request, everything = problem.request(closed), Coordinates(problem, closed + others)
+    by_m_step, by_gradient = Coordinates(problem, closed), Coordinates(problem, others)
+
+    def look(point: Tensor, sums: Any, gradients: Any) -> tuple[Tensor, Tensor]:
+        """The safe point beyond this one, and the slope here. The M-step moves the model."""
+        own, rest = point.split([by_m_step.width, by_gradient.width], 1)
+        slopes = [_natural_slope(by_gradient, rest, gradients)] if others else []
+        if not closed:
+            return point, slopes[0]
+        information = by_m_step.information()
+        problem.model.maximize(sums, request)
+        image = by_m_step.read()
+        step = finite(image - own)
+        slope = torch.stack([finite(by_m_step.times(step, information)), step])
+        return (
+            (torch.cat([image, rest], 1), torch.cat([slope, *slopes], 2))
+            if others
+            else (image, slope)
+        )
+
+    if others:
+        problem.raise_to_floors()
+    objective, *found = _evaluate(problem, closed, others)
+    yield Step(objective)
+    point = everything.read()
+    safe, slope = look(point, *found)
+    newton = QuasiNewton(point)
+    length = point.new_ones(problem.size, 1)
+    # Counts rejections in a row. At the limit nothing is remembered, as at the start.
+    rejections = length * _PATIENCE
+    while True:
+        direction = newton.direction(slope)
+        expected = length * dot(direction, slope[0]) / 2
+        direction[:, : by_m_step.width] -= slope[1, :, : by_m_step.width]
+        everything.write(safe.addcmul(length, direction))
+        if others:
+            problem.raise_to_floors()
+        trial = everything.read()
+        reached, *found = _evaluate(problem, closed, others)
+        gain = problem.per_model(reached - objective)
+        accepted = (gain >= 0) & (gain < torch.inf)
+        if not others:  # a plain M-step falls only by rounding
+            accepted |= rejections >= _PATIENCE
+        mixed = may_hold(~accepted)
+        if mixed:
+            trial = trial.where(accepted, point)
+            everything.write(trial)
+        objective = problem.blend(accepted, reached, objective) if mixed else reached
+        yield Step(objective, expected[:, 0])
+        if may_hold(accepted):
+            beyond, new_slope = look(trial, *found)
+            if mixed:
+                beyond, new_slope = beyond.where(accepted, safe), new_slope.where(accepted, slope)
+            newton.remember(finite(trial - point), slope, new_slope)
+            point, safe, slope = trial, beyond, new_slope
+        length = (length * torch.where(accepted, 2.0, 0.25)).clamp_max(1.0)
+        rejections = (rejections + 1).masked_fill(accepted, 0.0)
+        if mixed:
+            newton.forget(rejections >= _PATIENCE)
+
+
+@torch.no_grad()
+def by_optimizer(
+    problem: Problem, optimizer: Optimizer, closed: list[Slot], safeguard: bool
+) -> Iterator[Step]:
+    """M-steps for `closed` and the optimizer's steps for the rest.
+
+    With `safeguard`, a step that lowers the objective is undone, and the next is shortened.
+    """
+    others = held_by(optimizer, [slot for slot in problem.free if slot not in closed])
+    coordinates, everything = Coordinates(problem, others), Coordinates(problem, closed + others)
+    request, dtype = problem.request(closed), problem.model.dtype
+
+    def evaluate() -> Evaluation:
+        problem.raise_to_floors()
+        return problem.gradients(others)
+
+    problem.raise_to_floors()
+    objective, sums, gradients = _evaluate(problem, closed, others)
+    length = objective.new_ones(problem.size, 1)
+    while True:
+        point, state = coordinates.read(), everything.read()
+        gradient, step = _natural_slope(coordinates, point, gradients)
+        # Only the part of a natural step that the parameters' precision can represent.
+        within_reach = dot(gradient, finite((point + step).to(dtype) - point))[:, 0] / 2
+        yield Step(objective, within_reach, monotone=safeguard)
+        optimize(optimizer, others, problem.data.n, (objective, gradients), evaluate)
+        if safeguard:
+            coordinates.write(point + length * finite(coordinates.read() - point))
+        if closed:
+            problem.model.maximize(sums, request)
+        problem.raise_to_floors()
+        reached, sums, gradients = _evaluate(problem, closed, others)
+        if safeguard:
+            accepted = problem.per_model(reached - objective) >= 0
+            length = (length * torch.where(accepted, 2.0, 0.25)).clamp(1e-12, 1.0)
+            if may_hold(~accepted):
+                everything.write(everything.read().where(accepted, state))
+                sums, gradients = _evaluate(problem, closed, others)[1:]
+                reached = problem.blend(accepted, reached, objective)
+        objective = reached

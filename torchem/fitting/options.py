@@ -1,0 +1,55 @@
+"""The keywords that all fits share."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from ..data import Fields
+from .result import Progress
+
+__all__ = ["Options"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `em`, `mle` and `GEMTrainer.fit`.
+
+    Attributes:
+        sample_weight: a frequency for each row.
+        fields: the names of a batch's fields, such as `("x", None)`.
+        max_iter: the most iterations.
+        tol: stop when the estimated gain still to come is below this, in nats for the whole
+            data. 0 runs exactly `max_iter` iterations. The default grows with the data.
+        restarts: how many starts to try. The default suits the problem for a fresh model, and
+            continues from the current values for a fitted one.
+        seed: makes the start repeatable without touching torch's global generator.
+        log_dir: write TensorBoard curves there.
+        progress: show a bar. By default it appears on long fits, after two seconds.
+        callback: called with a `Progress` after each iteration; returning True stops the fit.
+        backend: "auto", "torch", "numba" or "triton".
+    """
+
+    sample_weight: Any = None
+    fields: Fields = None
+    max_iter: int = 2000
+    tol: float | None = None
+    restarts: int | None = None
+    seed: int | None = None
+    log_dir: str | os.PathLike[str] | None = None
+    progress: bool | None = None
+    callback: Callable[[Progress], Any] | None = None
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_iter, Integral) or self.max_iter < 0:
+            raise ValueError(f"max_iter must be an integer of at least 0, not {self.max_iter!r}.")
+        if self.tol is not None and not self.tol >= 0:
+            raise ValueError(f"tol must be at least 0, not {self.tol!r}.")
+        if self.restarts is not None and (
+            not isinstance(self.restarts, Integral) or self.restarts < 1
+        ):
+            raise ValueError(f"restarts must be a positive integer, not {self.restarts!r}.")
+        if self.seed is not None and not isinstance(self.seed, Integral):
+            raise ValueError(f"seed must be an integer, not {self.seed!r}.")

@@ -1,0 +1,67 @@
+"""Extrapolation from recent steps, for each model of a batch at once."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["QuasiNewton", "dot", "finite"]
+
+_DEPTH = 8
+# Bounds the memory for a large model.
+_REMEMBERED_NUMBERS = 1 << 21
+# A step is taken to have used up at least this share of its slope.
+_DAMPING = 0.25
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(1, keepdim=True)
+
+
+def finite(difference: Tensor) -> Tensor:
+    """Entries at an edge are infinite, and take no part in a step."""
+    return difference.nan_to_num(0.0, 0.0, 0.0)
+
+
+class QuasiNewton:
+    """L-BFGS in which a natural step, such as EM's, stands for the first guess at the curvature.
+
+    A *slope* is `(2, size, P)`: the gradient, and the natural step that it gives. With nothing
+    remembered the direction is that step. torch's L-BFGS has no preconditioner and no batch.
+    """
+
+    def __init__(self, point: Tensor) -> None:
+        size, p = point.shape
+        self.depth = max(2, min(_DEPTH, _REMEMBERED_NUMBERS // (size * p)))
+        # Steps, and the falls in slope along them, scaled so that their curvature is 1.
+        self.memory = point.new_zeros(3, size, self.depth, p)
+        self.oldest = 0
+
+    def remember(self, step: Tensor, before: Tensor, after: Tensor) -> None:
+        """Where the surface is flat or convex, damping makes the next step four times longer."""
+        fall = finite(before - after)
+        slope, curvature = dot(step, before[0]), dot(step, fall[0])
+        blend = ((_DAMPING * slope - curvature) / (slope - curvature)).clamp(0, 1)
+        fall = fall.lerp(before, finite(blend.where(curvature < _DAMPING * slope, 0.0)))
+        scale = dot(step, fall[0]).rsqrt()
+        self.memory[:, :, self.oldest] = finite(torch.cat([step[None], fall]) * scale)
+        self.oldest = (self.oldest + 1) % self.depth
+
+    def forget(self, where: Tensor) -> None:
+        self.memory.masked_fill_(where.unsqueeze(-1), 0.0)
+
+    def direction(self, slope: Tensor) -> Tensor:
+        """The two-loop recursion, as two triangular solves in order of age."""
+        steps, gradient_falls, step_falls = self.memory
+        gradient, natural = slope.unsqueeze(-1)
+        shift = self.oldest
+        products = (steps @ gradient_falls.mT).roll((-shift, -shift), (1, 2))
+
+        def solve(matrix: Tensor, right: Tensor, upper: bool) -> Tensor:
+            ordered = right.roll(-shift, 1)
+            result = torch.linalg.solve_triangular(matrix, ordered, upper=upper, unitriangular=True)
+            return result.roll(shift, 1)
+
+        weights = solve(products, steps @ gradient, True)
+        direction = natural.baddbmm(step_falls.mT, weights, alpha=-1)
+        weights = solve(products.mT, weights.baddbmm(gradient_falls, direction, alpha=-1), False)
+        direction = direction.baddbmm(steps.mT, weights).squeeze(-1)
+        return direction.where(dot(direction, slope[0]) > 0, slope[1])

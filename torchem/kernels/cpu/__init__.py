@@ -1,0 +1,185 @@
+"""The Numba backend: tensors in, compiled passes over threads, tensors out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...statistics import Moments
+from ..dispatch import Plan
+from ..gaussians import Gaussians
+from . import passes
+from .simd import REGISTER_BYTES, WIDE_BYTES
+from .threads import over_rows
+from .tiles import STAGED_ROWS
+
+__all__ = ["accumulate", "log_sum", "nearest", "posterior", "scores", "statistics"]
+
+# A block of rows and its responsibilities should stay in the second-level cache.
+_BLOCK_BYTES = 1 << 19
+_BLOCK_ROWS = 1024
+# float32 products resolve a direction whose variance is this share of the squares summed.
+_RESOLUTION = 2e-5
+
+
+def _flat(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    if tensor is None:
+        tensor = torch.empty(0, dtype=dtype, device="cpu")
+    return tensor.detach().to(dtype).contiguous().view(-1).numpy()
+
+
+def _describe(x: Tensor, gaussians: Gaussians) -> tuple[Any, ...]:
+    """The arguments that both passes start with."""
+    (mean, whitener, offset), full = gaussians, gaussians.full
+    n, d = x.shape
+    k = mean.shape[-2]
+    models = mean.numel() // (k * d)
+    model_stride = whitener.numel() // models
+    whitener_stride = model_stride // k if whitener.shape[mean.ndim - 2] == k else 0
+    x_, mean_, whitener_, offset_ = (_flat(t, x.dtype) for t in (x, mean, whitener, offset))
+    return x_, n, d, models, k, mean_, whitener_, whitener_stride, model_stride, offset_, full
+
+
+def _work(x: Tensor, mean: Tensor, full: bool) -> int:
+    d = x.shape[1]
+    return len(x) * (mean.numel() // d) * (16 + d * (d // 2 + 2 if full else 2))
+
+
+def _infer(x: Tensor, gaussians: Gaussians, wanted: int, *shape: int) -> tuple[Tensor, Tensor]:
+    out = x.new_empty(shape)
+    labels = x.new_empty(shape if wanted == passes.NEAREST else 0, dtype=torch.int64)
+    k, d = gaussians.mean.shape[-2:]
+    width = WIDE_BYTES // x.element_size()
+    arguments = _describe(x, gaussians)
+    outputs = _flat(out, x.dtype), _flat(labels, torch.int64)
+
+    def task(start: int, stop: int) -> None:
+        scratch = x.new_empty((3 * (d + passes.GAP) + 2 + k) * width).numpy()
+        passes.infer(start, stop, *arguments, wanted, *outputs, scratch)
+
+    over_rows(task, len(x), width, _work(x, gaussians.mean, gaussians.full))
+    return out, labels
+
+
+def scores(x: Tensor, gaussians: Gaussians) -> Tensor:
+    return _infer(x, gaussians, passes.SCORES, *gaussians.offset.shape, len(x))[0]
+
+
+def log_sum(x: Tensor, gaussians: Gaussians) -> Tensor:
+    return _infer(x, gaussians, passes.LOG_SUM, *gaussians.offset.shape[:-1], len(x))[0]
+
+
+def posterior(x: Tensor, gaussians: Gaussians) -> Tensor:
+    return _infer(x, gaussians, passes.POSTERIOR, len(x), *gaussians.offset.shape)[0].movedim(0, -1)
+
+
+def nearest(x: Tensor, gaussians: Gaussians) -> tuple[Tensor, Tensor]:
+    return _infer(x, gaussians, passes.NEAREST, *gaussians.offset.shape[:-1], len(x))
+
+
+def _dense_share(d: int, full: bool, lanes: int) -> float:
+    """The share of rows above which visiting all of them beats choosing, from cycle counts."""
+    registers = -(-d // lanes)
+    every = (1.25 * d + (0.8 * d * (d - 1) if full else 0)) / lanes
+    chosen = 3 + 2 * registers + (0.3 * (d + lanes) * registers if full else 0)
+    return min(1.0, every / chosen)
+
+
+def accumulate(
+    x: Tensor,
+    gaussians: Gaussians,
+    dtype: torch.dtype,
+    *,
+    weight: Tensor | None = None,
+    shares: Tensor | None = None,
+    x_gradient: Tensor | None = None,
+) -> tuple[Tensor, Moments]:
+    """The weighted total of the log-sums, and moments whose products are taken in `dtype`.
+
+    `weight` is `(n,)` or `(*batch, n)`. `shares`, `(*batch, K, n)`, replace the posterior. The
+    total's gradient is added to `x_gradient`.
+    """
+    n, d = x.shape
+    origin, full = gaussians.mean.to(x.dtype), gaussians.full
+    shape, k = origin.shape[:-1], origin.shape[-2]
+    width, lanes = WIDE_BYTES // x.element_size(), REGISTER_BYTES // dtype.itemsize
+    padded = -(-d // max(lanes, 8)) * max(lanes, 8)
+    block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
+    block = max(block // width, 2) * width
+    scratch_size = 2 * (block + width + 1) * (d + passes.GAP) + k * (block + passes.GAP)
+    arguments = (
+        *_describe(x, gaussians),
+        _flat(weight, x.dtype),
+        n if weight is not None and weight.ndim > 1 else 0,
+        _flat(shares, x.dtype),
+        _flat(torch.nn.functional.pad(origin, (0, padded - d)), dtype),
+        padded,
+        block,
+        torch.finfo(dtype).eps / 4,
+        _dense_share(d, full, lanes),
+        _flat(x_gradient, x.dtype),
+    )
+    shapes = shape[:-1], shape, shape, (*shape, padded), (*shape, padded, padded if full else 1)
+    sizes = [torch.Size(part).numel() for part in shapes]
+
+    def task(start: int, stop: int) -> Tensor:
+        sums = x.new_empty(sum(sizes), dtype=torch.float64)
+        sums.numpy().fill(0)  # torch would wake its own threads, which then spin beside these
+        passes.accumulate(
+            start,
+            stop,
+            *arguments,
+            *(part.numpy() for part in sums.split(sizes)),
+            x.new_empty(scratch_size).numpy(),
+            x.new_empty(STAGED_ROWS * (2 * padded + lanes), dtype=dtype).numpy(),
+            x.new_empty(block, dtype=torch.int64).numpy(),
+        )
+        return sums
+
+    sums, *others = over_rows(task, n, width, _work(x, origin, full))
+    for other in others:
+        sums = sums + other
+    total, count, _, first, second = (part.view(to) for part, to in zip(sums.split(sizes), shapes))
+    if full:
+        second = second[..., :d, :d]
+        lower = torch.ones(d, d, dtype=torch.bool, device=x.device).tril()
+        second = second.where(lower, second.mT)
+    else:
+        second = second[..., :d, 0]
+    return total, Moments(origin.double(), count, first[..., :d], second)
+
+
+def _resolved(moments: Moments) -> bool:
+    """Whether the variance in every direction stands clear of float32's rounding and range."""
+    count, squares = moments.count[..., None], moments.squares
+    scatter = moments.scatter((moments.first / count).nan_to_num(0.0))
+    if not squares.sum().isfinite():
+        return False
+    # A column with no deviation at all is exact.
+    margin = (_RESOLUTION * squares + 1e-30 * count).where(squares > 0, -1.0)
+    if not moments.full:
+        return bool((scatter > margin).all())
+    scatter.diagonal(dim1=-2, dim2=-1).sub_(margin)
+    return not torch.linalg.cholesky_ex(scatter).info.any()
+
+
+def statistics(
+    x: Tensor,
+    gaussians: Gaussians,
+    plan: Plan,
+    *,
+    weight: Tensor | None = None,
+    shares: Tensor | None = None,
+) -> tuple[Tensor, Moments]:
+    """`accumulate` for an M-step: in float64 from the first pass that float32 cannot resolve."""
+
+    def run(dtype: torch.dtype) -> tuple[Tensor, Moments]:
+        return accumulate(x, gaussians, dtype, weight=weight, shares=shares)
+
+    # Squares of deviations this small would underflow unnoticed.
+    if x.dtype == torch.float32 and not plan.precise and gaussians.whitener.max() < 1e12:
+        total, moments = run(torch.float32)
+        if _resolved(moments):
+            return total, moments
+        plan.precise = True
+    return run(torch.float64)

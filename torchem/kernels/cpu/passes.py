@@ -1,0 +1,184 @@
+"""The compiled entry points: serial passes over a range of rows, for M mixtures of K Gaussians.
+
+Arrays are flat and contiguous. An empty array stands for an argument that is not wanted.
+"""
+
+from typing import Any
+
+import numba
+
+from .simd import lanes, load, pointer, store, total, where_greater, wide_zero, widen
+from .tiles import (
+    STAGED_ROWS,
+    add_chosen_rows,
+    add_every_row,
+    choose_rows,
+    load_tile,
+    pull,
+    score_diagonal,
+    score_full,
+    softmax,
+    weigh,
+)
+
+Array = Any
+
+SCORES, LOG_SUM, POSTERIOR, NEAREST = range(4)
+
+# Elements between buffers, so that their starts fall in different cache sets.
+GAP = 16
+
+entry = numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)
+
+
+@entry
+def infer(
+    start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
+    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, full: bool,
+    wanted: int, out: Array, labels: Array, scratch: Array,
+) -> None:  # fmt: skip
+    """Write scores (M, K, n), log-sums (M, n), posteriors (n, M, K), or labels and their scores."""
+    rows = pointer(scratch)
+    zero = wide_zero(rows)
+    width = lanes(zero)
+    tile, centred = rows + (d + GAP) * width, rows + 2 * (d + GAP) * width
+    ones = rows + 3 * (d + GAP) * width
+    result, scores = ones + width, ones + 2 * width
+    store(ones, zero + 1.0)
+    for row in range(start, stop, width):
+        count = min(width, stop - row)
+        load_tile(pointer(x) + row * d, count, d, rows, tile)
+        for model in range(models):
+            centres, offsets = pointer(mean) + model * k * d, pointer(offset) + model * k
+            factors = pointer(whitener) + model * model_stride
+            if full:
+                score_full(
+                    tile, d, k, centres, factors, whitener_stride, offsets, scores, width, centred
+                )
+            else:
+                score_diagonal(
+                    tile, d, k, centres, factors, whitener_stride, offsets, scores, width
+                )
+            if wanted == NEAREST:
+                peak, best = load(scores, zero), zero
+                for component in range(1, k):
+                    score = load(scores + component * width, zero)
+                    best = where_greater(score, peak, component, best)
+                    peak = where_greater(score, peak, score, peak)
+                store(result, best)
+                store(scores, peak)
+                for lane in range(count):
+                    pointer(labels)[model * n + row + lane] = result[lane]
+            elif wanted != SCORES:
+                softmax(scores, width, k, ones, result)
+            if wanted == POSTERIOR:
+                for lane in range(count):
+                    target = pointer(out) + ((row + lane) * models + model) * k
+                    for component in range(k):
+                        target[component] = scores[component * width + lane]
+                continue
+            source, lines = result if wanted == LOG_SUM else scores, k if wanted == SCORES else 1
+            for line in range(lines):
+                target = pointer(out) + ((model * lines + line) * n + row)
+                if count == width:
+                    store(target, load(source + line * width, zero))
+                else:
+                    for lane in range(count):
+                        target[lane] = source[line * width + lane]
+
+
+@entry
+def accumulate(
+    start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
+    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, full: bool,
+    weight: Array, weight_stride: int, given_shares: Array, origin: Array, padded: int,
+    block: int, negligible: float, dense_share: float, x_gradient: Array,
+    log_likelihood: Array, count: Array, mass: Array, first: Array, second: Array,
+    scratch: Array, stage: Array, chosen: Array,
+) -> None:  # fmt: skip
+    """Add each component's weighted moments about `origin`, in the precision of `origin`.
+
+    The weights are the posterior times `weight`, or else `given_shares` (M, K, n). A row is
+    skipped where its share is below `negligible` times the component's mean share so far, so
+    what is skipped is below rounding for a nearly empty component too.
+    """
+    rows = pointer(scratch)
+    zero = wide_zero(rows)
+    width = lanes(zero)
+    tile_stride, stride = d * width + GAP, block + GAP
+    tiles = rows + (block * d + GAP)
+    centred = tiles + (block // width * tile_stride + GAP * width)
+    pulled = centred + tile_stride
+    row_weight = pulled + tile_stride
+    log_sum, shares = row_weight + width, row_weight + 2 * width
+    moment_size = padded * padded if full else padded
+    for begin in range(start, stop, block):
+        size = min(block, stop - begin)
+        n_tiles = (size + width - 1) // width
+        for t in range(n_tiles):
+            source = pointer(x) + (begin + t * width) * d
+            load_tile(source, size - t * width, d, rows + t * width * d, tiles + t * tile_stride)
+        for model in range(models):
+            centres, offsets = pointer(mean) + model * k * d, pointer(offset) + model * k
+            factors = pointer(whitener) + model * model_stride
+            for t in range(n_tiles):
+                row, live = begin + t * width, min(width, size - t * width)
+                tile, scores = tiles + t * tile_stride, shares + t * width
+                if given_shares.size:
+                    for component in range(k):
+                        given = pointer(given_shares) + ((model * k + component) * n + row)
+                        store(scores + component * stride, zero)
+                        for lane in range(live):
+                            scores[component * stride + lane] = given[lane]
+                    continue
+                if full:
+                    score_full(
+                        tile, d, k, centres, factors, whitener_stride, offsets, scores, stride,
+                        centred,
+                    )  # fmt: skip
+                else:
+                    score_diagonal(
+                        tile, d, k, centres, factors, whitener_stride, offsets, scores, stride
+                    )
+                store(row_weight, zero + 1.0)
+                if weight.size:
+                    for lane in range(live):
+                        row_weight[lane] = pointer(weight)[model * weight_stride + row + lane]
+                for lane in range(live, width):
+                    row_weight[lane] = 0.0
+                softmax(scores, stride, k, row_weight, log_sum)
+                terms = widen(load(log_sum, zero)) * load(row_weight, zero)
+                pointer(log_likelihood)[model] += total(terms)
+                if x_gradient.size:
+                    for j in range(d):
+                        store(pulled + j * width, zero)
+                    for component in range(k):
+                        pull(
+                            tile, d, centres + component * d, factors + component * whitener_stride,
+                            full, scores + component * stride, centred, pulled,
+                        )  # fmt: skip
+                    for lane in range(live):
+                        for j in range(d):
+                            pointer(x_gradient)[(row + lane) * d + j] += pulled[j * width + lane]
+            for component in range(k if first.size else 0):
+                index, share = model * k + component, shares + component * stride
+                signed, unsigned = weigh(share, n_tiles * width, pointer(origin))
+                pointer(count)[index] += signed
+                pointer(mass)[index] += unsigned
+                threshold = negligible * pointer(mass)[index] / (begin + size - start)
+                n_chosen = choose_rows(
+                    share, n_tiles * width, threshold, int(dense_share * size), pointer(chosen)
+                )
+                centre = pointer(origin) + index * padded
+                linear = pointer(first) + index * padded
+                square = pointer(second) + index * moment_size
+                if n_chosen < 0:
+                    add_every_row(
+                        tiles, tile_stride, n_tiles * width, d, share, centre, full, linear, square,
+                        padded,
+                    )  # fmt: skip
+                for done in range(0, n_chosen, STAGED_ROWS):
+                    add_chosen_rows(
+                        rows, pointer(chosen) + done, min(STAGED_ROWS, n_chosen - done), d, share,
+                        centre, full, linear, square, padded, pointer(stage),
+                    )  # fmt: skip

@@ -1,0 +1,56 @@
+"""The one decision between the torch path and a compiled kernel."""
+
+import importlib
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+__all__ = ["Plan", "select"]
+
+_MODULES = {"numba": "cpu", "triton": "gpu"}
+_BACKENDS = ("auto", "torch", *_MODULES)
+
+
+@dataclass(slots=True)
+class Plan:
+    """How one call or one fit computes.
+
+    Attributes:
+        backend: the user's choice.
+        precise: set once float32 products have failed to resolve a covariance.
+    """
+
+    backend: str = "auto"
+    precise: bool = False
+
+    def __post_init__(self) -> None:
+        if self.backend not in _BACKENDS:
+            raise ValueError(f"backend must be one of {_BACKENDS}, not {self.backend!r}.")
+
+
+def _worth_compiling(x: Tensor, n_components: int) -> bool:
+    """Depends on sizes alone, so that a result never depends on what ran before."""
+    n, d = x.shape
+    work = n * n_components * (d + 4)
+    return work >= 1 << (18 if n >= 4096 else 22)
+
+
+def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
+    """The kernels that serve rows `(n, D)` against this many components; None for torch."""
+    backend = plan.backend
+    # Tracers and function transforms must see torch operations.
+    if backend == "torch" or torch.compiler.is_compiling() or not len(x):
+        return None
+    if backend == "auto":
+        if not (x.is_cpu and _worth_compiling(x, n_components)):
+            return None
+        backend = "numba"
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if transformed or torch.jit.is_tracing():
+        return None
+    if backend == "numba" and not x.is_cpu:
+        raise ValueError(f"backend='numba' runs on the CPU, but the model is on {x.device}.")
+    return importlib.import_module(f".{_MODULES[backend]}", __package__)

@@ -1,0 +1,77 @@
+"""The Gaussian contractions in torch: the oracle, and the path for small inputs and for cuBLAS.
+
+Everything here is float64, which autocast and TF32 do not reach. Rows lie on the last axis.
+"""
+
+import torch
+from torch import Tensor
+
+from ..statistics import Moments
+from .gaussians import Gaussians
+
+__all__ = ["moments", "scores", "width"]
+
+# With fewer differences x - mean for each row, forming them all is as cheap.
+_EXPAND_FROM = 256
+
+
+def _expands(x: Tensor, k: int, full: bool) -> bool:
+    """Whether to expand the square into one matrix product with monomials of x.
+
+    For float32 data, what cancels in float64 is less than the rounding of the data itself.
+    """
+    d = x.shape[1]
+    return x.dtype != torch.float64 and k >= (d if full else 4) and k * d >= _EXPAND_FROM
+
+
+def width(x: Tensor, k: int, full: bool) -> int:
+    """The numbers that the largest temporary holds for each row, against k Gaussians."""
+    d = x.shape[1]
+    return k + d * (d if full else 2) if _expands(x, k, full) else k * d
+
+
+def _monomials(x: Tensor, mean: Tensor, full: bool) -> tuple[Tensor, Tensor]:
+    """A centre that outliers do not move, and the first and second powers of x about it."""
+    means = mean.detach().flatten(0, -2)
+    centre = means.sort(0).values[len(means) // 2]
+    z = x.double() - centre
+    squares = (z[:, :, None] * z[:, None, :]).flatten(1) if full else z * z
+    return centre, torch.cat([z, squares], 1)
+
+
+def _differences(x: Tensor, mean: Tensor) -> Tensor:
+    return x.T.to(torch.float64, memory_format=torch.contiguous_format) - mean.unsqueeze(-1)
+
+
+def scores(x: Tensor, gaussians: Gaussians) -> Tensor:
+    """The scores of rows `(n, D)`, as `(*batch, K, n)`."""
+    mean, whitener, offset = gaussians
+    full = gaussians.full
+    if not _expands(x, offset.numel(), full):
+        z = _differences(x, mean)
+        y = whitener @ z if full else whitener.unsqueeze(-1) * z
+        return torch.add(offset.unsqueeze(-1), (y * y).sum(-2), alpha=-0.5)
+    centre, monomials = _monomials(x, mean, full)
+    mean = mean - centre
+    precision = whitener.mT @ whitener if full else whitener * whitener
+    linear = (precision @ mean[..., None])[..., 0] if full else precision * mean
+    quadratic = (precision.flatten(-2) if full else precision).expand(*offset.shape, -1)
+    coefficients = torch.cat([linear, -0.5 * quadratic], -1).flatten(0, -2)
+    constant = (offset - 0.5 * (linear * mean).sum(-1)).reshape(-1, 1)
+    return torch.addmm(constant, coefficients, monomials.T).view(*offset.shape, len(x))
+
+
+def moments(x: Tensor, shares: Tensor, origin: Tensor, full: bool) -> Moments:
+    """The moments of rows `(n, D)` under weights `(*batch, K, n)`, about `origin`."""
+    shares = shares.double()
+    count = shares.sum(-1)
+    if not _expands(x, count.numel(), full):
+        z = _differences(x, origin)
+        weighted = z * shares.unsqueeze(-2)
+        second = weighted @ z.mT if full else (weighted * z).sum(-1)
+        return Moments(origin, count, weighted.sum(-1), second)
+    d = x.shape[1]
+    centre, monomials = _monomials(x, origin, full)
+    sums = shares @ monomials
+    second = sums[..., d:].unflatten(-1, (d, d)) if full else sums[..., d:]
+    return Moments(centre.expand_as(origin), count, sums[..., :d], second).about(origin)

@@ -1,0 +1,100 @@
+"""Weighted k-means for a batch of problems on the same points, on the points' device."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .data import Rows, column_spread
+from .kernels import Fused, Gaussians, plain, select
+
+__all__ = ["Metric", "kmeans"]
+
+_LLOYD_ITERATIONS = 8
+
+
+@dataclass(slots=True)
+class Metric:
+    """Squared distances in each column's own units. `whitener` is `(*batch, 1, D)`."""
+
+    whitener: Tensor
+
+    @staticmethod
+    def of(points: Rows, batch_shape: torch.Size) -> "Metric":
+        """Alternate problems scale by the local spread and by the standard deviation.
+
+        The first withstands outliers and distant clusters, and the second heavy tails.
+        """
+        deviation = points.x.double().std(0, correction=0)
+        spread = column_spread(points)
+        scales = torch.stack([spread.where(spread > 0, deviation), deviation])
+        which = torch.arange(batch_shape.numel(), device=scales.device) % 2
+        return Metric(scales.reciprocal().nan_to_num(0.0, 0.0)[which].view(*batch_shape, 1, -1))
+
+    def _parts(self, points: Rows, centres: Tensor) -> Iterable[Fused | Tensor]:
+        gaussians = Gaussians(centres, self.whitener, centres.new_zeros(centres.shape[:-1]))
+        k = gaussians.offset.numel()
+        if backend := select(points.x, k, points.plan):
+            return [Fused(backend, points.x, gaussians)]
+        chunks = points.chunks(plain.width(points.x, k, False))
+        return (plain.scores(rows.x, gaussians) for rows in chunks)
+
+    def closeness(self, points: Rows, centres: Tensor) -> Tensor:
+        """Minus half the squared distance from each centre to each point, `(*batch, K, n)`."""
+        parts = self._parts(points, centres)
+        return torch.cat([p.scores() if isinstance(p, Fused) else p for p in parts], -1)
+
+    def nearest(self, points: Rows, centres: Tensor) -> Tensor:
+        """Each point's nearest centre, `(*batch, n)`; the first of equals."""
+        parts = self._parts(points, centres)
+        return torch.cat(
+            [(p.nearest() if isinstance(p, Fused) else p.max(-2))[1] for p in parts], -1
+        )
+
+
+def _pick(mass: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = mass.cumsum(-1)
+    picks = torch.searchsorted(cumulative, uniform * cumulative[..., -1:], right=True)
+    return picks.clamp_max(mass.shape[-1] - 1)
+
+
+def _seed(
+    points: Rows, weights: Tensor, k: int, metric: Metric, generator: torch.Generator
+) -> Tensor:
+    """Greedy k-means++: of a few draws by squared distance, keep the one that helps most."""
+    trials, batch = 2 + int(math.log(k)), weights.shape[:-1]
+    uniforms = torch.rand(k, *batch, trials, generator=generator, dtype=torch.float64, device="cpu")
+    uniforms = uniforms.to(weights.device)
+    chosen = [_pick(weights, uniforms[0][..., :1])]
+    closest = metric.closeness(points, points.x[chosen[0]].double())
+    for uniform in uniforms[1:]:
+        candidates = _pick(-weights * closest[..., 0, :].clamp_max(0), uniform)
+        trial = torch.maximum(metric.closeness(points, points.x[candidates].double()), closest)
+        best = (trial.double() @ weights[..., None]).argmax(-2)
+        chosen.append(candidates.gather(-1, best))
+        closest = trial.gather(-2, best[..., None].expand_as(closest))
+    return points.x[torch.cat(chosen, -1)].double()
+
+
+def kmeans(
+    points: Rows, weights: Tensor, k: int, metric: Metric, generator: torch.Generator
+) -> Tensor:
+    """Centres `(*batch, k, D)` for points with weights `(*batch, n)`."""
+    centres = _seed(points, weights, k, metric, generator)
+    x = torch.nn.functional.pad(points.x.double(), (0, 1), value=1.0)
+    clusters = torch.arange(centres.shape[:-1].numel(), device=x.device)
+    flat_weights, labels = weights.flatten(), None
+    for _ in range(_LLOYD_ITERATIONS):
+        previous, labels = labels, metric.nearest(points, centres)
+        if previous is not None and labels.is_cpu and torch.equal(previous, labels):
+            break
+        cluster, order = (labels.view(-1, len(x)) + clusters[::k, None]).flatten().sort(stable=True)
+        offsets = torch.searchsorted(cluster, clusters)
+        # Weighted sums by cluster, for all problems at once and with no copy of the points.
+        sums = torch.nn.functional.embedding_bag(
+            order % len(x), x, offsets, mode="sum", per_sample_weights=flat_weights[order]
+        ).view(*centres.shape[:-1], -1)
+        centres = (sums[..., :-1] / sums[..., -1:]).where(sums[..., -1:] > 0, centres)
+    return centres

@@ -1,0 +1,48 @@
+"""Small tensor functions that stay right at zero, at -inf and off the host."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["log_product", "log_sum_exp", "may_hold", "normalize", "weighted_total"]
+
+# exp is many times slower where it underflows.
+_SMALLEST_EXPONENT = -700.0
+
+
+def _exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    peak = scores.detach().amax(-2, keepdim=True)
+    shifted = scores - peak.clamp_min(-1e300)
+    terms = torch.threshold(shifted.clamp_min(_SMALLEST_EXPONENT).exp(), 1e-300, 0.0)
+    # The largest term is 1 unless every score is -inf, where this keeps the gradient at 0.
+    return peak, terms, terms.sum(-2, keepdim=True).clamp_min(0.5)
+
+
+def log_sum_exp(scores: Tensor) -> Tensor:
+    """Reduce `(*batch, K, n)` over K. A column of -inf gives -inf and a zero gradient."""
+    peak, _, total = _exponentiate(scores.double())
+    return (peak + total.log()).squeeze(-2)
+
+
+def normalize(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`log_sum_exp` and the softmax over K. A column of -inf gives zeros."""
+    peak, terms, total = _exponentiate(scores.double())
+    return (peak + total.log()).squeeze(-2), terms / total
+
+
+def log_product(log_bases: Tensor, exponents: Tensor) -> Tensor:
+    """`log_bases @ exponents` with 0⁰ = 1, where a plain product would make 0 times -inf NaN."""
+    zero = log_bases.isinf()
+    vanishes = zero.to(exponents.dtype) @ exponents.detach() > 0
+    return (log_bases.masked_fill(zero, 0.0) @ exponents).masked_fill(vanishes, -torch.inf)
+
+
+def weighted_total(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Sum over the last axis in float64. A weight of zero cancels an infinite value."""
+    if weights is None:
+        return values.sum(-1, dtype=torch.float64)
+    return (values.where(weights != 0, 0.0) * weights).sum(-1, dtype=torch.float64)
+
+
+def may_hold(condition: Tensor) -> bool:
+    """Whether any entry may be true. Off the host, assuming so is cheaper than asking."""
+    return not condition.is_cpu or bool(condition.any())

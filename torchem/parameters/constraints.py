@@ -1,0 +1,151 @@
+"""Maps between a parameter's natural value and unconstrained raw numbers, both ways."""
+
+import torch
+from torch import Tensor
+
+__all__ = ["Constraint", "PositiveDefinite", "Probability", "Rate", "Simplex", "Variances"]
+
+
+class Constraint:
+    """Any real value. Subclasses narrow it.
+
+    Attributes:
+        has_edges: whether a raw value may be infinite, as for a probability of exactly 0.
+    """
+
+    has_edges = False
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return raw
+
+    def to_raw(self, value: Tensor) -> Tensor:
+        return value
+
+    def violation(self, value: Tensor) -> str | None:
+        """The requirement that a finite value fails, if any."""
+        return None
+
+    def n_free(self, raw: Tensor, fixed: Tensor) -> int:
+        """The degrees of freedom, where `fixed` marks structural edges."""
+        return int((~fixed).sum())
+
+
+class Probability(Constraint):
+    """From 0 to 1, stored as a logit."""
+
+    has_edges = True
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return raw.sigmoid()
+
+    def to_raw(self, value: Tensor) -> Tensor:
+        return value.logit()
+
+    def violation(self, value: Tensor) -> str | None:
+        return "lie between 0 and 1" if ((value < 0) | (value > 1)).any() else None
+
+
+class Rate(Constraint):
+    """At least 0, stored as a logarithm."""
+
+    has_edges = True
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return raw.exp()
+
+    def to_raw(self, value: Tensor) -> Tensor:
+        return value.log()
+
+    def violation(self, value: Tensor) -> str | None:
+        return "not be negative" if (value < 0).any() else None
+
+
+class Simplex(Constraint):
+    """Sums to one on the last axis, stored as logits."""
+
+    has_edges = True
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return raw.softmax(-1)
+
+    def to_raw(self, value: Tensor) -> Tensor:
+        return (value / value.sum(-1, keepdim=True)).log()
+
+    def violation(self, value: Tensor) -> str | None:
+        if (value < 0).any() or ((value.sum(-1) - 1).abs() > 0.011).any():
+            return "be non-negative and sum to 1 on the last axis"
+        return None
+
+    def n_free(self, raw: Tensor, fixed: Tensor) -> int:
+        return super().n_free(raw, fixed) - raw.shape[:-1].numel()
+
+
+class Variances(Constraint):
+    """Positive, stored as log standard deviations."""
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return (2 * raw).exp()
+
+    def to_raw(self, value: Tensor) -> Tensor:
+        return 0.5 * value.log()
+
+    def violation(self, value: Tensor) -> str | None:
+        return "be positive" if (value <= 0).any() else None
+
+    def log_scales(self, raw: Tensor) -> Tensor:
+        """A view of the log standard deviations."""
+        return raw
+
+    def whitener(self, raw: Tensor) -> Tensor:
+        return (-raw).exp()
+
+
+class PositiveDefinite(Variances):
+    """A covariance matrix Σ, stored as its whitener W, where Σ⁻¹ = Wᵀ W.
+
+    W = U diag(exp(-s)) with U unit lower triangular. The raw diagonal is s, the log standard
+    deviation of each column given those before it; below it lies U, which has no units. Scoring
+    needs no solve, and a variance floor is a lower bound on s.
+    """
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        factor = self.invert(self.whitener(raw))
+        return factor @ factor.mT
+
+    def to_raw(self, value: Tensor) -> Tensor:
+        return self.from_factor(torch.linalg.cholesky_ex(value).L)
+
+    def from_factor(self, factor: Tensor) -> Tensor:
+        """The raw form of a lower Cholesky factor."""
+        scales = factor.diagonal(dim1=-2, dim2=-1)
+        raw = torch.linalg.solve_triangular(factor, scales.diag_embed(), upper=False)
+        self.log_scales(raw).copy_(scales.log())
+        return raw
+
+    def violation(self, value: Tensor) -> str | None:
+        scales = value.diagonal(dim1=-2, dim2=-1).abs().sqrt()
+        lopsided = (value - value.mT).abs() > 1e-4 * scales[..., None] * scales[..., None, :]
+        if lopsided.any() or torch.linalg.cholesky_ex(value).info.any():
+            return "be symmetric and positive definite"
+        return None
+
+    def n_free(self, raw: Tensor, fixed: Tensor) -> int:
+        d = raw.shape[-1]
+        return raw.shape[:-2].numel() * d * (d + 1) // 2
+
+    def log_scales(self, raw: Tensor) -> Tensor:
+        return raw.diagonal(dim1=-2, dim2=-1)
+
+    def unit(self, raw: Tensor) -> Tensor:
+        """U."""
+        unit = raw.tril(-1)
+        self.log_scales(unit).fill_(1.0)
+        return unit
+
+    def whitener(self, raw: Tensor) -> Tensor:
+        return self.unit(raw) * (-self.log_scales(raw)).exp().unsqueeze(-2)
+
+    @staticmethod
+    def invert(lower: Tensor) -> Tensor:
+        identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+        return torch.linalg.solve_triangular(lower, identity, upper=False)

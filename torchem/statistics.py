@@ -1,0 +1,146 @@
+"""Sufficient statistics that add, scale and all-reduce."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+__all__ = ["Moments", "Statistics", "add_up"]
+
+
+@dataclass(slots=True)
+class Moments:
+    """Weighted sums of 1, d and d dᵀ, where d = x - origin, in float64.
+
+    `count` is `(*batch,)`; `origin` and `first` are `(*batch, D)`; `second` is `(*batch, D, D)`,
+    or its diagonal `(*batch, D)`. An origin near the mean keeps the variance from cancelling.
+    """
+
+    origin: Tensor
+    count: Tensor
+    first: Tensor
+    second: Tensor
+
+    @property
+    def full(self) -> bool:
+        return self.second.ndim > self.first.ndim
+
+    @property
+    def squares(self) -> Tensor:
+        """The diagonal of `second`."""
+        return self.second.diagonal(dim1=-2, dim2=-1) if self.full else self.second
+
+    def scatter(self, shift: Tensor) -> Tensor:
+        """The second moments about the mean, which lies at `origin + shift`."""
+        if self.full:
+            return torch.addcmul(self.second, self.first[..., None], shift[..., None, :], value=-1)
+        return torch.addcmul(self.second, self.first, shift, value=-1)
+
+    def about(self, origin: Tensor) -> Moments:
+        """The same moments about another origin."""
+        shift = origin - self.origin
+        first = self.first - self.count[..., None] * shift
+        back = shift[..., None] * first[..., None, :] if self.full else shift * first
+        return Moments(origin, self.count, first, self.scatter(shift) - back)
+
+    def __add__(self, other: Moments) -> Moments:
+        # The merged mean, because either origin may be far from the other's rows.
+        count = self.count + other.count
+        offset = self.first + other.first + self.count[..., None] * (self.origin - other.origin)
+        origin = other.origin + (offset / count[..., None]).nan_to_num(0.0, 0.0, 0.0)
+        a, b = self.about(origin), other.about(origin)
+        return Moments(origin, count, a.first + b.first, a.second + b.second)
+
+    def __mul__(self, factor: float | Tensor) -> Moments:
+        return Moments(self.origin, self.count * factor, self.first * factor, self.second * factor)
+
+
+def _combine(function: Callable[..., Any], *trees: Any) -> Any:
+    """Apply `function` to the matching leaves (tensors or `Moments`) of nested tuples."""
+    if isinstance(trees[0], tuple):
+        return tuple(_combine(function, *branches) for branches in zip(*trees, strict=True))
+    return function(*trees)
+
+
+def add_up(trees: Iterable[Any]) -> Any:
+    """The leafwise sum of one or more nested tuples."""
+    return functools.reduce(functools.partial(_combine, operator.add), trees)
+
+
+@dataclass(slots=True)
+class Statistics:
+    """What `Model.e_step` returns and `Model.m_step` takes.
+
+    Statistics of separate rows add (`a + b`, `sum`), and scaling them (`0.9 * a`) scales the
+    rows' weights. They stay valid when the parameters change.
+
+    Attributes:
+        log_likelihood: the weighted total at the parameters of the E-step, `(*batch_shape,)`.
+        n: the sum of the weights.
+        sharpness: n over each column's spread, or 0 where that is unknown. It places the
+            variance floor, in a form that adds.
+        sums: the families' own statistics, nested as the model is.
+    """
+
+    log_likelihood: Tensor
+    n: Tensor
+    sharpness: Tensor
+    sums: Any
+
+    def _tree(self) -> tuple[Any, ...]:
+        return self.log_likelihood, self.n, self.sharpness, self.sums
+
+    def __add__(self, other: Statistics) -> Statistics:
+        return Statistics(*add_up([self._tree(), other._tree()]))
+
+    def __radd__(self, other: int) -> Statistics:
+        return self if other == 0 else NotImplemented
+
+    def __mul__(self, factor: float | Tensor) -> Statistics:
+        return Statistics(*_combine(lambda leaf: leaf * factor, self._tree()))
+
+    __rmul__ = __mul__
+
+    def spread(self) -> Tensor:
+        """Each column's units, or 0 where they are unknown."""
+        return (self.n / self.sharpness).where(self.sharpness > 0, 0.0)
+
+    def usable(self) -> Tensor:
+        """False if a row was NaN, infinite or of probability 0, or the weights were."""
+        return self.log_likelihood.isfinite().all() & (self.n >= 0)
+
+    def unless(self, condition: Tensor, other: Statistics) -> Statistics:
+        """`other` if the condition holds, without reading it from the device."""
+
+        def choose(own: Any, theirs: Any) -> Any:
+            if isinstance(own, Tensor):
+                return theirs.where(condition, own)
+            return Moments(
+                *(choose(getattr(own, f), getattr(theirs, f)) for f in Moments.__slots__)
+            )
+
+        return Statistics(*_combine(choose, self._tree(), other._tree()))
+
+    def all_reduce(self, process_group: Any = None) -> Statistics:
+        """The sum over the ranks of a `torch.distributed` group, the same on each."""
+
+        def total(tensor: Tensor) -> Tensor:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            torch.distributed.all_reduce(tensor, group=process_group)
+            return tensor
+
+        def reduce(leaf: Tensor | Moments) -> Tensor | Moments:
+            if isinstance(leaf, Tensor):
+                return total(leaf)
+            count = total(leaf.count)
+            origin = total(leaf.count[..., None] * leaf.origin) / count[..., None]
+            shared = leaf.about(origin.nan_to_num(0.0))
+            return Moments(shared.origin, count, total(shared.first), total(shared.second))
+
+        return Statistics(*_combine(reduce, self._tree()))
