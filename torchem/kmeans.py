@@ -79,14 +79,18 @@ def _seed(
 
 
 def kmeans(
-    points: Rows, weights: Tensor, k: int, metric: Metric, generator: torch.Generator
+    points: Rows, weights: Tensor, k: int, metric: Metric, generator: torch.Generator, refine: bool
 ) -> Tensor:
-    """Centres `(*batch, k, D)` for points with weights `(*batch, n)`."""
+    """Centres `(*batch, k, D)` for points with weights `(*batch, n)`.
+
+    Two problems in every four keep their seeds, since Lloyd's steps make restarts alike.
+    """
     centres = _seed(points, weights, k, metric, generator)
     x = torch.nn.functional.pad(points.x.double(), (0, 1), value=1.0)
     clusters = torch.arange(centres.shape[:-1].numel(), device=x.device)
+    moving = (clusters // k % 4 < 2).view(*centres.shape[:-1], 1)
     flat_weights, labels = weights.flatten(), None
-    for _ in range(_LLOYD_ITERATIONS):
+    for _ in range(_LLOYD_ITERATIONS if refine else 0):
         previous, labels = labels, metric.nearest(points, centres)
         if previous is not None and labels.is_cpu and torch.equal(previous, labels):
             break
@@ -96,5 +100,5 @@ def kmeans(
         sums = torch.nn.functional.embedding_bag(
             order % len(x), x, offsets, mode="sum", per_sample_weights=flat_weights[order]
         ).view(*centres.shape[:-1], -1)
-        centres = (sums[..., :-1] / sums[..., -1:]).where(sums[..., -1:] > 0, centres)
+        centres = (sums[..., :-1] / sums[..., -1:]).where(moving & (sums[..., -1:] > 0), centres)
     return centres

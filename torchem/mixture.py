@@ -1,5 +1,6 @@
 """Finite mixtures."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ class Mixture(Model):
         It is all zeros for a row of probability 0. Weights do not change it.
         """
         rows, shape = self._rows(x, sample_weight, backend)
-        return self._present(self._per_row(self.responsibilities, rows), shape)
+        return self._present(self.per_row(self.responsibilities, rows), shape)
 
     @torch.no_grad()
     def predict(self, x: Any, *, sample_weight: Any = None, backend: str = "auto") -> Tensor:
@@ -99,7 +100,7 @@ class Mixture(Model):
             peak, labels = fused.nearest() if fused else self.joint(chunk).max(-2)
             return labels.where(peak > -torch.inf, -1)
 
-        labels = self._per_row(most_probable, rows)
+        labels = self.per_row(most_probable, rows)
         if labels.numel() and labels.min() < 0:
             raise ValueError(
                 f"Row {int((labels < 0).nonzero()[0, -1])} has no most probable component: it "
@@ -121,8 +122,7 @@ class Mixture(Model):
         return self.mixing.log_probs().squeeze(-2)
 
     def _fuse(self, rows: Rows) -> Fused | None:
-        components = self.components
-        return components.fuse(rows, self.log_weights()) if components.fuses(rows) else None
+        return self.components.fuse(rows, self.log_weights()) if self.fuses(rows) else None
 
     def joint(self, rows: Rows) -> Tensor:
         """log p(x, k), `(*batch, K, n)`."""
@@ -133,9 +133,13 @@ class Mixture(Model):
         fused = self._fuse(rows)
         return fused.posterior() if fused else normalize(self.joint(rows))[1]
 
+    def fuses(self, rows: Rows) -> bool:
+        return self.components.fuses(rows)
+
     def width(self, rows: Rows) -> int:
-        components = self.components
-        return self.batch_shape.numel() // 4 if components.fuses(rows) else components.width(rows)
+        if self.components.is_leaf and self.fuses(rows):
+            return self.batch_shape.numel() // 16  # only the result, which need not be cached
+        return self.components.width(rows)
 
     def log_density(self, rows: Rows) -> Tensor:
         fused = self._fuse(rows)
@@ -191,7 +195,9 @@ class Mixture(Model):
 
         sample, weights = points(start.sample), share(start.sample)
         metric, given = Metric.of(sample, self.batch_shape), components.centres()
-        centres = kmeans(sample, weights, k, metric, start.generator) if given is None else given
+        if given is None:
+            given = start.centres
+        centres = kmeans(sample, weights, k, metric, start.generator, start.refine) if given is None else given
 
         def divided(rows: Rows) -> Tensor:
             labels, weight = metric.nearest(points(rows), centres), share(rows)
@@ -203,7 +209,7 @@ class Mixture(Model):
         if given is not None:  # EM decides whether a given component with no nearest rows lives
             counts += counts.sum(-1, keepdim=True) / len(sample)
         self.mixing.maximize(counts.unsqueeze(-2), start.request)
-        components.initialize(start, divided, centres)
+        components.initialize(replace(start, centres=None), divided, centres)
 
     def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
         return self.components.unsupported(x)

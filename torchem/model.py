@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -60,6 +61,10 @@ class Start:
     sample: Rows
     request: Request
     generator: torch.Generator
+    # Whether k-means goes on from its seeds.
+    refine: bool = True
+    # The outermost mixture's centres, if a search has found them.
+    centres: Tensor | None = None
 
 
 class Finding(NamedTuple):
@@ -96,7 +101,7 @@ class Model(nn.Module):
     def forward(self, x: Any, *, sample_weight: Any = None, backend: str = "auto") -> Tensor:
         """The log-probability of each row times its weight, `(*rows, *batch_shape)`."""
         rows, shape = self._rows(x, sample_weight, backend)
-        scores = self._per_row(self.log_density, rows)
+        scores = self.per_row(self.log_density, rows)
         if rows.weight is not None:
             scores = scores.where(rows.weight != 0, 0.0) * rows.weight
         return self._present(scores, shape)
@@ -208,21 +213,24 @@ class Model(nn.Module):
         slots = (family.slots[name] for family in self.families() for name in family.closed_form)
         return [slot for slot in slots if not slot.frozen]
 
-    def repeated(self: M, position: int, size: int, afresh: bool = False) -> M:
+    def repeated(
+        self: M, position: int, size: int, afresh: bool = False, generator: torch.Generator | None = None
+    ) -> M:
         """A copy with one more batch axis. With `afresh`, unfrozen values become placeholders."""
         with torch.inference_mode(False):
             model = copy.deepcopy(self)
         for family in model.families():
             for slot in family.slots.values():
-                slot.insert_axis(position, size, family.batch_shape, afresh)
+                slot.insert_axis(position, size, family.batch_shape, afresh, generator)
         model._reshape(lambda shape: (*shape[:position], size, *shape[position:]))
         return model
 
     def keep(self, index: Tensor) -> None:
-        """Select along the first batch axis, in place. A scalar index drops the axis."""
+        """Select along the first batch axis, in place, by an index `(kept, *batch_shape[1:])`."""
         for slot in self.find():
-            slot.rearrange(lambda tensor: tensor[index])
-        self._reshape(lambda shape: (*index.shape, *shape[1:]))
+            aligned = index.view(index.shape + (1,) * (slot.raw.ndim - index.ndim))
+            slot.rearrange(partial(torch.take_along_dim, indices=aligned, dim=0))
+        self._reshape(lambda shape: (len(index), *shape[1:]))
 
     def _reshape(self, function: Callable[[torch.Size], tuple[int, ...]]) -> None:
         for module in self.modules():
@@ -256,7 +264,7 @@ class Model(nn.Module):
         x, weight = unpack(batch, fields, self.n_features)
         return self._prepare(to_tensor(x), None if weight is None else to_tensor(weight), backend)
 
-    def _per_row(self, hook: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
+    def per_row(self, hook: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
         parts = [hook(chunk) for chunk in self.chunks([rows])]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
@@ -274,6 +282,17 @@ class Model(nn.Module):
     def expect_all(self, blocks: Iterable[Rows]) -> tuple[Tensor, Any]:
         """`expect` added over all rows."""
         return add_up(self.expect(rows, rows.weight) for rows in self.chunks(blocks))
+
+    def start_from(self, data: Data, sample: Rows, generator: torch.Generator, centres: Tensor | None = None) -> None:
+        """Set each placeholder from the data, by one partition for each model of the batch."""
+        request = Request.of({s for s in self.find() if s.is_placeholder}, data.spread, data.n)
+        weights = sample.weights()
+        centre = weights @ self.embed(sample.x).double() / weights.sum()
+        self.initialize(
+            Start(data, sample, request, generator, centres=centres),
+            lambda rows: rows.weights().expand(*self.batch_shape, -1),
+            centre.expand(*self.batch_shape, -1),
+        )
 
     # Hooks.
 
@@ -328,7 +347,7 @@ class Model(nn.Module):
         return None
 
     def fuses(self, rows: Rows) -> bool:
-        """Whether `fuse` has one."""
+        """Whether a kernel serves these rows."""
         return False
 
     def information(self, count: Tensor) -> dict[Slot, Information]:

@@ -104,6 +104,15 @@ class Full(Structure):
             )
         return value
 
+    def to_user(self, value: Tensor) -> Tensor:
+        """Rounding can leave a nearly singular matrix indefinite; its diagonal then rounds up."""
+        if value.dtype not in (torch.float32, torch.float64):
+            return value
+        slack = 4 * math.sqrt(value.shape[-1]) * torch.finfo(value.dtype).eps
+        margin = (slack * value.detach().diagonal(dim1=-2, dim2=-1)).diag_embed()
+        at_risk = torch.linalg.cholesky_ex(value.detach() - margin).info != 0
+        return value + margin * at_risk[..., None, None]
+
     def bounds(self, log_floor: Tensor) -> Tensor:
         diagonal = torch.eye(log_floor.shape[-1], dtype=torch.bool, device=log_floor.device)
         return log_floor[..., None].where(diagonal, -torch.inf)
@@ -113,13 +122,13 @@ class Full(Structure):
         root_d = math.sqrt(squares.shape[-1])
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
         diagonal.add_(squares, alpha=4e-15 * root_d).add_(floor, alpha=1e3 * eps)
-        factor, failed = torch.linalg.cholesky_ex(covariance)
+        factor, failed = torch.linalg.cholesky_ex(covariance, upper=True)
         if may_hold(failed):
             diagonal.add_(squares, alpha=2e-6 * root_d)
             factor = factor.where(
-                failed[..., None, None] == 0, torch.linalg.cholesky_ex(covariance).L
+                failed[..., None, None] == 0, torch.linalg.cholesky_ex(covariance, upper=True).L
             )
-        raw = self.constraint.from_factor(factor)
+        raw = self.constraint.from_factor(factor.mT)
         self.constraint.log_scales(raw).clamp_min_(0.5 * floor.log())
         return raw
 

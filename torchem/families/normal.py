@@ -119,7 +119,7 @@ class Normal(Family):
 
     def width(self, rows: Rows) -> int:
         if self.fuses(rows):
-            return self.batch_shape.numel()
+            return -(-self.batch_shape.numel() // 16)  # only the result, which need not be cached
         return plain.width(rows.x, self.batch_shape.numel(), self.structure.full)
 
     def log_density(self, rows: Rows) -> Tensor:

@@ -133,9 +133,7 @@ def fit(model: Model, data: Any, options: Options, method: Method, searches: boo
             monitors.append(stack.enter_context(progress_bar(options, dataset.n)))
         start(model, dataset, options, searches)
         problem = Problem(model, dataset)
-        tol = (
-            default_tolerance(dataset.n, dataset.n_weighted) if options.tol is None else options.tol
-        )
+        tol = default_tolerance(problem) if options.tol is None else options.tol
         for _ in range(2):
             steps = method(problem)
             history, status = iterate(

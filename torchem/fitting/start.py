@@ -1,30 +1,65 @@
-"""The start: placeholders are set from the data."""
+"""The start: placeholders are set from the data, by one partition or by a search."""
 
 import torch
+from torch import Tensor
 
-from ..data import Data, Dataset, Rows
-from ..model import Model, Start
+from ..data import Data, Dataset, Rows, column_spread
+from ..families import Normal
+from ..mixture import Mixture
+from ..model import Model
 from .options import Options
-from .problem import Problem
+from .search import Search
 
-__all__ = ["initialize", "start"]
+__all__ = ["start"]
+
+_FEWEST_SAMPLED = 4096
+_ROWS_PER_COMPONENT = 64
+# Bounds the sample's memory, and that of its weights in a batch of models.
+_SAMPLED_NUMBERS = 1 << 21
 
 
-def initialize(model: Model, data: Data, sample: Rows, generator: torch.Generator) -> None:
-    """Set each placeholder from one k-means partition for each model of the batch."""
-    slots = [slot for slot in model.find() if slot.is_placeholder]
-    weights = sample.weights()
-    centre = weights @ model.embed(sample.x).double() / weights.sum()
-    model.initialize(
-        Start(data, sample, Problem(model, data).request(slots), generator),
-        lambda rows: rows.weights().expand(*model.batch_shape, -1),
-        centre.expand(*model.batch_shape, -1),
-    )
+def _sample_size(model: Model) -> int:
+    wanted = max(_FEWEST_SAMPLED, _ROWS_PER_COMPONENT * model.n_latent)
+    room = _SAMPLED_NUMBERS // max(model.n_features, 4 * model.batch_shape.numel())
+    return max(min(wanted, room), 8 * model.n_latent, 512)
+
+
+def _centres(model: Mixture, data: Data, sample: Rows, options: Options, generator: torch.Generator) -> Tensor | None:
+    """Search with a simpler mixture, for a model that would overfit the sample."""
+    points = Rows(model.embed(sample.x), sample.weight, sample.plan)
+    shape = points.x.shape[1:]
+    template = Normal(mean=points.x.new_zeros(shape), covariance_type="tied_diag", batch_shape=model.batch_shape, dtype=model.dtype)
+    simple = Mixture(template.repeated(len(model.batch_shape), model.n_components, True, generator))
+    search = Search(simple, Data([points], data.n, data.n_weighted, column_spread(points)), points, options, generator)
+    if not search.affordable:
+        return None
+    search.run(include_current=False)
+    return simple.components.centres()
 
 
 def start(model: Model, data: Dataset, options: Options, searches: bool) -> None:
-    if not any(slot.is_placeholder for slot in model.find()):
+    """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked."""
+    placeholders = any(slot.is_placeholder for slot in model.find())
+    fresh = placeholders and model.centres() is None
+    asked = model.n_latent > 1 and options.restarts is not None and options.restarts > 1
+    if not placeholders and not asked:
         return
     seed = torch.randint(2**62, (), device="cpu") if options.seed is None else options.seed
     generator = torch.Generator().manual_seed(int(seed))
-    initialize(model, data, data.sample(max(4096, 32 * model.n_latent), generator), generator)
+    sample = data.sample(_sample_size(model), generator)
+    rows_needed = min(data.n_weighted, model.n_parameters // model.batch_shape.numel())
+    centres = None
+    if asked:
+        if not fresh:
+            model.start_from(data, sample, generator)
+        if len(sample) < rows_needed:
+            sample = data.sample(4 * rows_needed, generator)
+        Search(model, data, sample, options, generator).run(include_current=not fresh)
+        return
+    if searches and fresh and model.n_latent > 1 and options.restarts is None:
+        if len(sample) < rows_needed and isinstance(model, Mixture):
+            centres = _centres(model, data, sample, options, generator)
+        elif (search := Search(model, data, sample, options, generator)).affordable:
+            search.run(include_current=False)
+            return
+    model.start_from(data, sample, generator, centres)

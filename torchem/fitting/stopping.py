@@ -1,7 +1,5 @@
 """When to stop: an estimate of the gain still to come, from the objective alone."""
 
-from collections import deque
-
 import numpy as np
 import torch
 
@@ -12,51 +10,52 @@ __all__ = ["Stopping", "default_tolerance"]
 
 # Iterations whose gains are taken together, so that one rejected step decides nothing.
 _WINDOW = 2
+# A few steps can look converged by chance, so their estimate must be this much smaller.
+_MARGIN = 10
 
 
-def default_tolerance(n: float, n_rows: int) -> float:
-    """In nats: far below a standard error on small data, and 1e-5 an observation on large."""
-    return n * 1e-5 * min(1.0, n_rows / 100_000) ** 1.25
+def default_tolerance(problem: Problem) -> float:
+    """In nats: far below a standard error on small problems, and 0.001 a row on the largest."""
+    work = problem.data.n_weighted * problem.model.n_parameters / problem.size
+    return 1e-3 * problem.data.n * min(1.0, max(work, 1) / 1e9) ** 1.25
 
 
 class Stopping:
     """Judges each independent model's run; `settled` marks those that have converged."""
 
     def __init__(self, problem: Problem, tol: float) -> None:
-        self.tol, self.recent = tol, deque[np.ndarray](maxlen=3 * _WINDOW + 1)
+        self.tol, self.fell = tol, False
+        self.history: list[np.ndarray] = []
         self.settled = np.zeros(problem.size, bool)
-        self.fell = False
-        self.n_seen = 0
         self.unit = problem.data.n * problem.model.n_features
         # As shares of the objective: a change that is only rounding, and a fall that is not.
-        self.eps = 1e-15 if problem.model.dtype == torch.float64 else 1e-12
-        self.fault = 1e-9 if problem.model.dtype == torch.float64 else 1e-5
+        self.noise, self.fault = (1e-15, 1e-9) if problem.model.dtype == torch.float64 else (1e-12, 1e-5)
 
-    def remaining(self) -> np.ndarray:
-        """Aitken's estimate: the gains go on shrinking by their slowest recent ratio."""
-        marks = np.array(self.recent)[::_WINDOW]
-        gains = np.abs(marks[1:] - marks[:-1])
-        last = np.ptp(np.array(self.recent)[-_WINDOW - 1 :], axis=0)
-        ratio = (gains[1:] / np.maximum(gains[:-1], 1e-300)).max(0).clip(0.5, 0.999)
-        return last * ratio / (1 - ratio)
+    def remaining(self, window: int) -> np.ndarray:
+        """Aitken's estimate: the gains of three windows go on shrinking by their slower ratio."""
+        recent = np.array(self.history[-3 * window - 1 :])
+        gains = np.abs(np.diff(recent[::window], axis=0))
+        ratio = (gains[1:] / np.maximum(gains[:-1], 1e-150)).max(0).clip(0.5, 1 - 0.0005 * window)
+        return np.ptp(recent[-window - 1 :], axis=0) * ratio / (1 - ratio)
 
-    def update(
-        self, objective: np.ndarray, pending: np.ndarray | None, monotone: bool
-    ) -> Status | None:
-        self.n_seen += 1
-        scale = np.abs(objective) + self.unit
+    def update(self, objective: np.ndarray, pending: np.ndarray | None, monotone: bool) -> Status | None:
+        history, scale = self.history, np.abs(objective) + self.unit
+        history.append(objective)
+        n_iter = len(history) - 1
         # The first step may fall, from a start that lies below the variance floor.
-        if monotone and self.n_seen > 2:
-            self.fell |= bool((objective < self.recent[-1] - self.fault * scale).any())
-        self.recent.append(objective)
-        if not self.tol or self.n_seen < 2:
+        if monotone and n_iter > 1:
+            self.fell |= bool((objective < history[-2] - self.fault * scale).any())
+        if not self.tol or not n_iter:
             return None
         if self.fell:
             return "decreased"
-        noise, expected = self.eps * scale, 0.0 if pending is None else pending
-        self.settled |= (np.abs(objective - self.recent[-2]) <= noise) & (expected <= noise)
-        if len(self.recent) == self.recent.maxlen:
-            self.settled |= (self.remaining() < self.tol) & (expected < self.tol)
-            if monotone and self.n_seen > len(self.recent):  # only rounding lets it slip back
-                self.settled |= objective < self.recent[0]
+        noise, expected = self.noise * scale, 0.0 if pending is None else pending
+        self.settled |= (np.abs(objective - history[-2]) <= noise) & (expected <= noise)
+        if n_iter >= 3 * _WINDOW:
+            remaining = _MARGIN * self.remaining(_WINDOW)
+            if n_iter >= 6 * _WINDOW:
+                remaining = np.minimum(remaining, self.remaining(min(n_iter // 4, 100)))
+            self.settled |= (remaining < self.tol) & (expected < self.tol)
+        if monotone and n_iter > 3 * _WINDOW:  # only rounding lets it slip back
+            self.settled |= objective < history[-3 * _WINDOW - 1]
         return "converged" if self.settled.all() else None

@@ -8,10 +8,10 @@ from torch import Tensor
 __all__ = ["chunk_size"]
 
 # Numbers in one float64 temporary. About eight such are alive at once.
-_HOST_BUDGET = 1 << 19
+_HOST_BUDGET = 1 << 17
 _DEVICE_BUDGET = 1 << 23
 # Fewer rows would spend the time on reading the parameters.
-_FEWEST_ROWS = 64
+_FEWEST_ROWS = 128
 
 
 @functools.cache

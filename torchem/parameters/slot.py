@@ -114,9 +114,9 @@ class Slot(nn.Module):
         shared = (*batch_shape[:-1], 1) if self.tied and batch_shape else batch_shape
         return (*shared, *self.event_shape)
 
-    def _placeholder(self, shape: tuple[int, ...]) -> Tensor:
+    def _placeholder(self, shape: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
         raw = torch.zeros(shape, dtype=torch.float64, device="cpu")
-        return raw.normal_(0, self.noise) if self.noise else raw
+        return raw.normal_(0, self.noise, generator=generator) if self.noise else raw
 
     def _remember(self, start: Tensor) -> None:
         """Keep the exact start until the first fit, to recognise it and to promote it."""
@@ -228,7 +228,7 @@ class Slot(nn.Module):
             self.edge = None if self.edge is None else function(self.edge).clone()
         self.settle()
 
-    def insert_axis(self, position: int, size: int, batch_shape: torch.Size, afresh: bool) -> None:
+    def insert_axis(self, position: int, size: int, batch_shape: torch.Size, afresh: bool, generator: torch.Generator | None) -> None:
         """Repeat along a new batch axis. `batch_shape` is the family's, before the change.
 
         Placeholders are drawn again; with `afresh`, so are all unfrozen values.
@@ -239,7 +239,7 @@ class Slot(nn.Module):
         _require_room(shape)
         self.rearrange(lambda t: t.unsqueeze(position).expand(shape).contiguous())
         if redraw:
-            self._given, start = False, self._placeholder(shape)
+            self._given, start = False, self._placeholder(shape, generator)
             self.write(start.to(self.raw.device))
             self._remember(start)
         elif start is not None:

@@ -17,7 +17,7 @@ __all__ = ["accumulate", "log_sum", "nearest", "posterior", "scores", "statistic
 
 # A block of rows and its responsibilities should stay in the second-level cache.
 _BLOCK_BYTES = 1 << 19
-_BLOCK_ROWS = 1024
+_BLOCK_ROWS = 512
 # float32 products resolve a direction whose variance is this share of the squares summed.
 _RESOLUTION = 2e-5
 
@@ -77,11 +77,11 @@ def nearest(x: Tensor, gaussians: Gaussians) -> tuple[Tensor, Tensor]:
     return _infer(x, gaussians, passes.NEAREST, *gaussians.offset.shape[:-1], len(x))
 
 
-def _dense_share(d: int, full: bool, lanes: int) -> float:
+def _dense_share(d: int, full: bool, lanes: int, block: int) -> float:
     """The share of rows above which visiting all of them beats choosing, from cycle counts."""
     registers = -(-d // lanes)
-    every = (1.25 * d + (0.8 * d * (d - 1) if full else 0)) / lanes
-    chosen = 3 + 2 * registers + (0.3 * (d + lanes) * registers if full else 0)
+    every = (2.3 * d + (1.3 * d * (d - 1) if full else 0)) * (1 / lanes + 2 / block)
+    chosen = 4 + registers * (3 + 0.25 * (d + lanes) if full else 2.6)
     return min(1.0, every / chosen)
 
 
@@ -116,7 +116,7 @@ def accumulate(
         padded,
         block,
         torch.finfo(dtype).eps / 4,
-        _dense_share(d, full, lanes),
+        _dense_share(d, full, lanes, block),
         _flat(x_gradient, x.dtype),
     )
     shapes = shape[:-1], shape, shape, (*shape, padded), (*shape, padded, padded if full else 1)
@@ -138,7 +138,7 @@ def accumulate(
 
     sums, *others = over_rows(task, n, width, _work(x, origin, full))
     for other in others:
-        sums = sums + other
+        sums += other
     total, count, _, first, second = (part.view(to) for part, to in zip(sums.split(sizes), shapes))
     if full:
         second = second[..., :d, :d]
@@ -160,7 +160,7 @@ def _resolved(moments: Moments) -> bool:
     if not moments.full:
         return bool((scatter > margin).all())
     scatter.diagonal(dim1=-2, dim2=-1).sub_(margin)
-    return not torch.linalg.cholesky_ex(scatter).info.any()
+    return not torch.linalg.cholesky_ex(scatter.float(), upper=True).info.any()
 
 
 def statistics(

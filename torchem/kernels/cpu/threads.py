@@ -1,13 +1,15 @@
 """Run a serial kernel over ranges of rows, on as many threads as torch uses.
 
-Numba's own threading would kill forked DataLoader workers and change torch's thread count.
+torch's idle OpenMP threads spin for milliseconds after each operation, which can double the time
+of a kernel on other threads. On Linux the kernels therefore run on those same threads. Numba's
+own threading would kill forked DataLoader workers and change torch's thread count.
 """
 
-import functools
-import os
+import ctypes
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,18 +19,39 @@ Result = TypeVar("Result")
 
 # Multiply-adds that repay waking one more thread.
 _WORK_PER_THREAD = 1 << 22
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-@functools.cache
-def _pool(process_id: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="torchem")
+def _on_openmp(work: Callable[[Any], None], threads: int) -> None:
+    _torch_libraries.GOMP_parallel(_Callback(work), None, threads, 0)
+
+
+def _on_new_threads(work: Callable[[Any], None], threads: int) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        pool.map(work, range(threads))
+
+
+_torch_libraries = ctypes.CDLL(torch._C.__file__)
+_run = _on_openmp if sys.platform == "linux" and torch.backends.openmp.is_available() else _on_new_threads
 
 
 def over_rows(task: Callable[[int, int], Result], n: int, step: int, work: int) -> list[Result]:
     """Call `task(start, stop)` on fixed ranges that start at multiples of `step`."""
     threads = max(1, min(torch.get_num_threads(), work // _WORK_PER_THREAD))
     size = -(-n // (threads * step)) * step
-    pool = _pool(os.getpid())
-    others = [pool.submit(task, start, min(start + size, n)) for start in range(size, n, size)]
-    return [task(0, min(size, n)), *(future.result() for future in others)]
+    if size >= n:
+        return [task(0, n)]
+    starts = range(0, n, size)
+    waiting, results, errors = iter(starts), {}, []
+
+    def take_ranges(_: Any) -> None:
+        try:
+            for start in waiting:
+                results[start] = task(start, min(start + size, n))
+        except BaseException as error:  # Ctrl-C too, which cannot cross the C frames above
+            errors.append(error)
+
+    _run(take_ranges, torch.get_num_threads())
+    if errors:
+        raise errors[0]
+    return [results[start] for start in starts]

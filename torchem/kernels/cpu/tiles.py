@@ -201,6 +201,23 @@ def add_every_row(
 
 
 @inner
+def add_chosen_squares(
+    rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, origin: Pointer,
+    first: Pointer, second: Pointer, begin: int, end: int, zero: Any,
+) -> None:  # fmt: skip
+    """Add diagonal moments of features `begin` to `end`, in vectors like `zero`."""
+    for j in range(begin, end, lanes(zero)):
+        centre = load(origin + j, zero)
+        linear = square = zero
+        for m in range(n):
+            z = load(rows + (chosen[m] * d + j), zero) - centre
+            weighted = z * share[chosen[m]]
+            linear, square = linear + weighted, square + weighted * z
+        add_to(first + j, linear)
+        add_to(second + j, square)
+
+
+@inner
 def add_chosen_rows(
     rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, origin: Pointer, full: bool,
     first: Pointer, second: Pointer, padded: int, stage: Pointer,
@@ -208,23 +225,23 @@ def add_chosen_rows(
     """Add one component's moments over up to STAGED_ROWS rows, with features in the lanes."""
     zero = narrow_zero(origin)
     step = lanes(zero)
+    if not full:
+        wide = wide_zero(origin)
+        whole = d & -lanes(wide)
+        add_chosen_squares(rows, chosen, n, d, share, origin, first, second, 0, whole, wide)
+        add_chosen_squares(rows, chosen, n, d, share, origin, first, second, whole, d, zero)
+        return
     stride = 2 * padded + step  # an odd number of registers, to spread over the cache's sets
     for j in range(0, d, step):
-        centre = load(origin + j, zero)
-        linear = square = zero
+        centre, linear = load(origin + j, zero), zero
         for m in range(n):
             z = load(rows + (chosen[m] * d + j), zero) - centre
             weighted = z * share[chosen[m]]
             linear += weighted
-            if full:
-                store(stage + (m * stride + j), z)
-                store(stage + (m * stride + padded + j), weighted)
-            else:
-                square += weighted * z
+            store(stage + (m * stride + j), z)
+            store(stage + (m * stride + padded + j), weighted)
         add_to(first + j, linear)
-        if not full:
-            add_to(second + j, square)
-    for j in range(0, d if full else 0, step):
+    for j in range(0, d, step):
         for i in range(j & -8, d, 8):
             s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zero
             for m in range(n):

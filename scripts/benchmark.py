@@ -1,0 +1,29 @@
+"""Time torchem beside its peers on the CPU, and print Markdown tables.
+
+Install the `benchmark` extra, and run it on an idle machine: python scripts/benchmark.py
+"""
+
+import argparse
+
+from bench import backward, iteration
+from bench.libraries import RUNNERS
+
+
+def main() -> None:
+    peers = list(RUNNERS)[1:]
+    sections = {
+        "iteration": lambda: iteration.report(args.peers, [iteration.CASES[i] for i in args.cases]),
+        "backward": backward.report,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--cases", nargs="+", type=int, default=range(len(iteration.CASES)))
+    args = parser.parse_args()
+    for name in args.sections:
+        print(f"\n## {name}\n")
+        sections[name]()
+
+
+if __name__ == "__main__":
+    main()

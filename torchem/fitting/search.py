@@ -1,0 +1,149 @@
+"""The search for the best optimum: a batch of restarts, then moves, within a budget."""
+
+from collections import deque
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..data import Data, Rows
+from ..kernels import Plan
+from ..mixture import Mixture
+from ..model import Model
+from .loop import iterate
+from .methods import accelerated_em, ascent, plain_em
+from .moves import split_and_merge
+from .options import Options
+from .problem import Problem
+from .result import Progress
+
+__all__ = ["Search"]
+
+_MOST_RESTARTS = 24
+_MOST_MOVES = 12
+_MOST_ROUNDS = 12
+# Iterations before the poor candidates are dropped, and after.
+_HEAT, _FINAL = 5, 60
+# A candidate is out when it trails by this many times its gain over the last stretch.
+_STRETCH, _CATCH_UP = 3, 20
+# Optima closer than this, in nats, count as the same.
+_SAME = 0.01
+# In multiply-adds: what any search may spend, and what it may in passes over all the data.
+_BUDGET, _BUDGET_PASSES = 1.5e10, 4
+# What the torch path spends on each row, component and column, in the same units.
+_TORCH_COST = 300
+# Candidates hold this many parameters at most, together, and moves this many responsibilities.
+_CANDIDATE_NUMBERS, _MOVE_NUMBERS = 1 << 19, 1 << 21
+
+
+class Search:
+    """Candidates lie on a new first batch axis, and run on a sample of the data."""
+
+    def __init__(
+        self, model: Model, data: Data, sample: Rows, options: Options, generator: torch.Generator
+    ) -> None:
+        self.model, self.generator, self.max_iter = model, generator, options.max_iter
+        self.numbers = sum(
+            family.batch_shape.numel() * slot.event_shape.numel()
+            for family in model.families()
+            for slot in family.slots.values()
+        )
+        row_cost = 40 * model.n_latent * model.batch_shape.numel() + 2 * self.numbers
+        plan = sample.plan
+        if not model.fuses(next(iter(data))) and model.device.type == "cpu":
+            # Many candidates must not make a small fit wait for the compiler.
+            plan = Plan("torch")
+            row_cost = _TORCH_COST * model.n_latent * model.batch_shape.numel() * (model.n_features + 2)
+        self.sample = Rows(sample.x, sample.weight, plan)
+        self.data = Data([self.sample], float(sample.weights().sum()), len(sample), data.spread)
+        self.pass_cost = row_cost * len(sample)
+        self.budget = _BUDGET + _BUDGET_PASSES * row_cost * data.n_weighted
+        self.restarts = options.restarts or self._affordable(_MOST_RESTARTS, self.budget / 2)
+        self.affordable = self.budget > 40 * self.pass_cost
+        # On a sample, a gain below one nat for each component is noise.
+        whole = len(sample) == data.n_weighted
+        self.same = self.data.row_weight * (_SAME if whole else model.n_latent)
+
+    def _affordable(self, most: int, budget: float) -> int:
+        each = self.pass_cost * (2 * _HEAT + _FINAL / 6)
+        return max(1, min(most, int(budget / each), _CANDIDATE_NUMBERS // self.numbers))
+
+    def _decided(self, rival: Tensor) -> Callable[[Progress], bool]:
+        """A callback that ends a race once each candidate has slowed down or is far behind."""
+        recent: deque[Tensor] = deque(maxlen=_STRETCH + 1)
+
+        def decided(progress: Progress) -> bool:
+            recent.append(objective := progress.log_likelihood)
+            behind = torch.maximum(objective.amax(0), rival) - objective
+            slow = objective - recent[0] < (behind / _CATCH_UP).clamp_min(self.same / 4)
+            return len(recent) > _STRETCH and bool(slow.all())
+
+        return decided
+
+    def _advance(self, candidates: Model, rival: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Run a heat, or a final against the best so far, `rival`.
+
+        Returns each candidate's degeneracy and objective, `(C, *batch)`.
+        """
+        problem, closed = Problem(candidates, self.data), candidates.closed_form_slots()
+        steps = (plain_em if rival is None else accelerated_em)(problem)
+        if len(closed) < len(problem.free):
+            steps = ascent(problem, closed)
+        max_iter, callback, cost = _HEAT, None, candidates.batch_shape[0] * self.pass_cost
+        if rival is not None:
+            max_iter, callback = min(_FINAL, max(2 * _HEAT, int(self.budget / cost))), self._decided(rival)
+        history, _ = iterate(problem, steps, min(max_iter, self.max_iter), 0.0, (), callback)
+        self.budget -= len(history) * cost
+        faults = torch.zeros_like(problem.count)
+        for finding in candidates.diagnose(problem.count, self.data):
+            collapsed, spurious = (m.reshape(*faults.shape, -1) for m in finding[-2:])
+            faults += collapsed.any(-1).double() + spurious.sum(-1)
+        return faults.cpu(), history[-1] if history else torch.zeros(faults.shape, device="cpu")
+
+    def _tournament(self, candidates: Model, best: Tensor) -> tuple[Tensor, Tensor]:
+        """Reduce the candidates to the best of each model, in place. Healthy ones come first."""
+        count = candidates.batch_shape[0]
+        heats = [(None, max(2, count // 4))] if count > 2 else []
+        for rival, survivors in [*heats, (best, 1)]:
+            faults, objective = self._advance(candidates, rival)
+            ranked, order = objective.sort(dim=0, descending=True, stable=True)
+            penalty = faults.gather(0, order)
+            if survivors > 1:  # copies of one run must not crowd out the others
+                penalty[1:] += 0.5 * (ranked.diff(dim=0) > -self.same)
+            order = order.gather(0, penalty.argsort(dim=0, stable=True))[:survivors]
+            candidates.keep(order.to(candidates.device))
+        return faults.gather(0, order)[0], objective.gather(0, order)[0]
+
+    def _adopt(self, winner: Model, where: Tensor) -> None:
+        for own, theirs in zip(self.model.find(), winner.find()):
+            if not own.frozen:
+                mask = where.view(where.shape + (1,) * (len(own.batch_shape) - where.ndim))
+                own.write(theirs.read()[0], mask.to(own.raw.device))
+
+    def run(self, include_current: bool) -> None:
+        """Leave the best start in the model. With `include_current`, its values compete too."""
+        model = self.model
+        candidates = model.repeated(0, self.restarts, include_current, self.generator)
+        candidates.start_from(self.data, self.sample, self.generator)
+        if include_current:
+            for own, theirs in zip(model.find(), candidates.find()):
+                theirs.write(torch.cat([own.read()[None], theirs.read()[1:]]))
+        faults, best = self._tournament(candidates, torch.tensor(-torch.inf, device="cpu"))
+        self._adopt(candidates, torch.ones_like(best, dtype=torch.bool))
+        # With two components a move is only one more restart.
+        if not isinstance(model, Mixture) or model.n_components < 3 or self.max_iter < _FINAL:
+            return
+        if model.batch_shape.numel() * model.n_latent * len(self.sample) > _MOVE_NUMBERS:
+            return
+        for _ in range(_MOST_ROUNDS):
+            count = self._affordable(_MOST_MOVES, self.budget / 2)
+            candidates = split_and_merge(model, self.data, self.sample, count, self.generator)
+            self.budget -= 10 * self.pass_cost
+            new_faults, reached = self._tournament(candidates, best.where(faults == 0, -torch.inf))
+            better = (new_faults < faults) | ((new_faults == faults) & (reached > best + self.same))
+            self._adopt(candidates, better)
+            # A gain of a nat for every hundred rows is worth having, whatever has been spent.
+            large = (better & (reached > best + self.data.n / 100)).any()
+            if not better.any() or (self.budget < 0 and not large):
+                return
+            faults, best = new_faults.where(better, faults), reached.where(better, best)
