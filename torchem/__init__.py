@@ -15,12 +15,13 @@ from .fitting import (
 )
 from .mixture import GaussianMixture, Mixture
 from .model import Model
-from .parameters import Slot
+from .parameters import Constraint, Slot
 from .statistics import Statistics
 
 __all__ = [
     "Bernoulli",
     "Categorical",
+    "Constraint",
     "Family",
     "Fit",
     "FitWarning",

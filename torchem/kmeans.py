@@ -9,10 +9,9 @@ from torch import Tensor
 
 from .data import Rows, column_spread
 from .kernels import Fused, Gaussians, plain, select
+from .model import Start
 
 __all__ = ["Metric", "kmeans"]
-
-_LLOYD_ITERATIONS = 8
 
 
 @dataclass(slots=True)
@@ -22,15 +21,15 @@ class Metric:
     whitener: Tensor
 
     @staticmethod
-    def of(points: Rows, batch_shape: torch.Size) -> "Metric":
-        """Alternate problems scale by the local spread and by the standard deviation.
+    def of(points: Rows, batch_shape: torch.Size, varied: bool) -> "Metric":
+        """By the local spread, or if `varied`, alternately by it and the standard deviation.
 
         The first withstands outliers and distant clusters, and the second heavy tails.
         """
         deviation = points.x.double().std(0, correction=0)
         spread = column_spread(points)
         scales = torch.stack([spread.where(spread > 0, deviation), deviation])
-        which = torch.arange(batch_shape.numel(), device=scales.device) % 2
+        which = torch.arange(batch_shape.numel(), device=scales.device) % (1 + varied)
         return Metric(scales.reciprocal().nan_to_num(0.0, 0.0)[which].view(*batch_shape, 1, -1))
 
     def _parts(self, points: Rows, centres: Tensor) -> Iterable[Fused | Tensor]:
@@ -78,19 +77,17 @@ def _seed(
     return points.x[torch.cat(chosen, -1)].double()
 
 
-def kmeans(
-    points: Rows, weights: Tensor, k: int, metric: Metric, generator: torch.Generator, refine: bool
-) -> Tensor:
+def kmeans(points: Rows, weights: Tensor, k: int, metric: Metric, start: Start) -> Tensor:
     """Centres `(*batch, k, D)` for points with weights `(*batch, n)`.
 
-    Two problems in every four keep their seeds, since Lloyd's steps make restarts alike.
+    Among restarts, two in every four keep their seeds, since Lloyd's steps make restarts alike.
     """
-    centres = _seed(points, weights, k, metric, generator)
+    centres = _seed(points, weights, k, metric, start.generator)
     x = torch.nn.functional.pad(points.x.double(), (0, 1), value=1.0)
     clusters = torch.arange(centres.shape[:-1].numel(), device=x.device)
-    moving = (clusters // k % 4 < 2).view(*centres.shape[:-1], 1)
+    moving = (clusters // k % 4 < (2 if start.varied else 4)).view(*centres.shape[:-1], 1)
     flat_weights, labels = weights.flatten(), None
-    for _ in range(_LLOYD_ITERATIONS if refine else 0):
+    for _ in range(start.lloyd_steps):
         previous, labels = labels, metric.nearest(points, centres)
         if previous is not None and labels.is_cpu and torch.equal(previous, labels):
             break

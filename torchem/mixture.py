@@ -194,10 +194,10 @@ class Mixture(Model):
             return Rows(components.embed(rows.x), None, rows.plan)
 
         sample, weights = points(start.sample), share(start.sample)
-        metric, given = Metric.of(sample, self.batch_shape), components.centres()
+        metric, given = Metric.of(sample, self.batch_shape, start.varied), components.centres()
         if given is None:
             given = start.centres
-        centres = kmeans(sample, weights, k, metric, start.generator, start.refine) if given is None else given
+        centres = kmeans(sample, weights, k, metric, start) if given is None else given
 
         def divided(rows: Rows) -> Tensor:
             labels, weight = metric.nearest(points(rows), centres), share(rows)
@@ -235,9 +235,11 @@ class Mixture(Model):
             shares = self.expect_all(data)[1][0].squeeze(-2) / data.n
         counts = count.unsqueeze(-1) * shares
         empty = counts < _EMPTY * data.row_weight
-        never = torch.zeros_like(empty)
         below = self.components.diagnose(counts.masked_fill(empty, 0.0), data)
-        return [Finding("empty", slot, empty & (count > 0).unsqueeze(-1), never, never), *below]
+        return [
+            Finding("empty", slot, empty & (count > 0).unsqueeze(-1), torch.zeros_like(counts)),
+            *below,
+        ]
 
     def extra_repr(self) -> str:
         return f"n_components={self.n_components}"

@@ -61,26 +61,25 @@ class Start:
     sample: Rows
     request: Request
     generator: torch.Generator
-    # Whether k-means goes on from its seeds.
-    refine: bool = True
+    # Whether the batch holds restarts, which should differ.
+    varied: bool = False
     # The outermost mixture's centres, if a search has found them.
     centres: Tensor | None = None
+    lloyd_steps: int = 8
 
 
 class Finding(NamedTuple):
-    """A kind of degeneracy in one slot. The masks are over a family's batch.
+    """A kind of degeneracy in one slot. The tensors are over a family's batch.
 
     Attributes:
         where: the models that have it.
-        collapsed: those that are degenerate beside their siblings, not along with them.
-        spurious: those that have collapsed onto a few rows.
+        windfall: the log-likelihood that each gains by being degenerate beside its siblings.
     """
 
     kind: str
     slot: Slot
     where: Tensor
-    collapsed: Tensor
-    spurious: Tensor
+    windfall: Tensor
 
 
 class Model(nn.Module):
@@ -214,7 +213,11 @@ class Model(nn.Module):
         return [slot for slot in slots if not slot.frozen]
 
     def repeated(
-        self: M, position: int, size: int, afresh: bool = False, generator: torch.Generator | None = None
+        self: M,
+        position: int,
+        size: int,
+        afresh: bool = False,
+        generator: torch.Generator | None = None,
     ) -> M:
         """A copy with one more batch axis. With `afresh`, unfrozen values become placeholders."""
         with torch.inference_mode(False):
@@ -248,6 +251,8 @@ class Model(nn.Module):
             )
         else:
             dtype = torch.float64 if x.element_size() > 2 else torch.float32
+        if x.is_cuda and x.is_floating_point() and dtype == torch.float32:
+            dtype = x.dtype  # the device's kernels read half precision as it is
         if weight is not None:
             weight = weight.to(parameter.device, torch.float64)
         return Rows(x.to(parameter.device).to(dtype), weight, Plan(backend))
@@ -283,13 +288,20 @@ class Model(nn.Module):
         """`expect` added over all rows."""
         return add_up(self.expect(rows, rows.weight) for rows in self.chunks(blocks))
 
-    def start_from(self, data: Data, sample: Rows, generator: torch.Generator, centres: Tensor | None = None) -> None:
+    def start_from(
+        self,
+        data: Data,
+        sample: Rows,
+        generator: torch.Generator,
+        centres: Tensor | None = None,
+        varied: bool = False,
+    ) -> None:
         """Set each placeholder from the data, by one partition for each model of the batch."""
         request = Request.of({s for s in self.find() if s.is_placeholder}, data.spread, data.n)
         weights = sample.weights()
         centre = weights @ self.embed(sample.x).double() / weights.sum()
         self.initialize(
-            Start(data, sample, request, generator, centres=centres),
+            Start(data, sample, request, generator, varied, centres),
             lambda rows: rows.weights().expand(*self.batch_shape, -1),
             centre.expand(*self.batch_shape, -1),
         )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-__all__ = ["log_product", "log_sum_exp", "may_hold", "normalize", "weighted_total"]
+__all__ = ["finite", "log_product", "log_sum_exp", "may_hold", "normalize", "weighted_total"]
 
 # exp is many times slower where it underflows.
 _SMALLEST_EXPONENT = -700.0
@@ -41,6 +41,11 @@ def weighted_total(values: Tensor, weights: Tensor | None) -> Tensor:
     if weights is None:
         return values.sum(-1, dtype=torch.float64)
     return (values.where(weights != 0, 0.0) * weights).sum(-1, dtype=torch.float64)
+
+
+def finite(difference: Tensor) -> Tensor:
+    """0 in place of NaN and inf: raw values at an edge are infinite, and take no part in a step."""
+    return difference.nan_to_num(0.0, 0.0, 0.0)
 
 
 def may_hold(condition: Tensor) -> bool:

@@ -36,6 +36,11 @@ class Moments:
         """The diagonal of `second`."""
         return self.second.diagonal(dim1=-2, dim2=-1) if self.full else self.second
 
+    def map(self, function: Callable[..., Tensor], *others: Moments) -> Moments:
+        """Apply a function to each field, and to the same field of the others."""
+        fields = ((m.origin, m.count, m.first, m.second) for m in (self, *others))
+        return Moments(*(function(*tensors) for tensors in zip(*fields)))
+
     def scatter(self, shift: Tensor) -> Tensor:
         """The second moments about the mean, which lies at `origin + shift`."""
         if self.full:
@@ -47,7 +52,10 @@ class Moments:
         shift = origin - self.origin
         first = self.first - self.count[..., None] * shift
         back = shift[..., None] * first[..., None, :] if self.full else shift * first
-        return Moments(origin, self.count, first, self.scatter(shift) - back)
+        moved = Moments(origin, self.count, first, self.scatter(shift) - back)
+        # Round up by what may have cancelled, so that a variance is never understated.
+        moved.squares.add_((self.squares - moved.squares).clamp_min(0), alpha=1e-14)
+        return moved
 
     def __add__(self, other: Moments) -> Moments:
         # The merged mean, because either origin may be far from the other's rows.
@@ -119,10 +127,8 @@ class Statistics:
         """`other` if the condition holds, without reading it from the device."""
 
         def choose(own: Any, theirs: Any) -> Any:
-            if isinstance(own, Tensor):
-                return theirs.where(condition, own)
-            return Moments(
-                *(choose(getattr(own, f), getattr(theirs, f)) for f in Moments.__slots__)
+            return (
+                theirs.where(condition, own) if isinstance(own, Tensor) else own.map(choose, theirs)
             )
 
         return Statistics(*_combine(choose, self._tree(), other._tree()))

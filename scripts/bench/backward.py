@@ -17,7 +17,9 @@ def measure(ours: bool, case: Case, data: str) -> tuple[float, float]:
     model = model_of(shared_start(x, case), case.kind)
     full = case.kind == "full"
     scale = torch.linalg.cholesky(model.covariances) if full else model.covariances.sqrt()
-    logits, means, scale = (t.detach().requires_grad_() for t in (model.weights.log(), model.means, scale))
+    logits, means, scale = (
+        t.detach().requires_grad_() for t in (model.weights.log(), model.means, scale)
+    )
     x.requires_grad_()
 
     def theirs(x: torch.Tensor) -> torch.Tensor:

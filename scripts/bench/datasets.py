@@ -9,7 +9,9 @@ KINDS = ("separated", "overlapping", "real")
 _DISTANCES = {"separated": 20.0, "overlapping": 4.0}
 
 
-def planted(n: int, d: int, k: int, distance: float, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def planted(
+    n: int, d: int, k: int, distance: float, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
     """Rows from k unit normals, and their labels."""
     rng = np.random.default_rng(seed)
     centres = rng.standard_normal((k, d), np.float32) * (distance / math.sqrt(2 * d))

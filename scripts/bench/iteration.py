@@ -71,7 +71,9 @@ def report(peers: list[str], cases: list[Case]) -> None:
     results: dict[tuple[Case, str], dict[str, tuple[float, float]]] = {}
 
     def contends(library: str, case: Case) -> bool:
-        times = {name: r[0] for name, r in results[case, datasets.KINDS[-1]].items() if name in peers}
+        times = {
+            name: r[0] for name, r in results[case, datasets.KINDS[-1]].items() if name in peers
+        }
         return library not in times or times[library] < _OUT_OF_REACH * min(times.values())
 
     for kinds in (datasets.KINDS[-1:], datasets.KINDS[:-1]):

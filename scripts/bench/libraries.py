@@ -65,7 +65,9 @@ def run_pomegranate(x: np.ndarray, start: Values, kind: str, iterations: int) ->
     from pomegranate.gmm import GeneralMixtureModel
 
     weights, means, covariances = (torch.tensor(value) for value in start)
-    parts = [Normal(m, c, covariance_type=kind, check_data=False) for m, c in zip(means, covariances)]
+    parts = [
+        Normal(m, c, covariance_type=kind, check_data=False) for m, c in zip(means, covariances)
+    ]
     model = GeneralMixtureModel(
         parts, weights / weights.sum(), max_iter=iterations, tol=0, check_data=False
     )

@@ -23,7 +23,7 @@ def as_array(value: Any, name: str = "x") -> Array:
         raise TypeError(f"{name} is sparse; pass {name}.toarray(), in batches if it is large.")
     try:
         if np.ma.isMaskedArray(value) and value.mask.any():
-            value = value.astype(np.float64).filled(np.nan)
+            value = np.ma.filled(value.astype(np.float64), np.nan)
         array = np.asarray(value)
         if array.dtype == object and hasattr(value, "isna"):  # pandas' nullable columns
             array = value.astype("Float64").to_numpy(np.float64, na_value=np.nan)

@@ -51,7 +51,7 @@ def batches_of(data: Any, sample_weight: Any, fields: Fields) -> Iterable[Any]:
     return data
 
 
-def _are_fields(data: tuple[Any, ...]) -> bool:
+def _are_fields(data: Sequence[Any]) -> bool:
     return bool(data) and hasattr(data[0], "shape")
 
 

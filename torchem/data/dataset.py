@@ -159,12 +159,12 @@ class Dataset(Data):
 
     def _range(self) -> tuple[Tensor, Tensor]:
         """Each column's extremes over the rows of positive weight, before any rounding."""
-        lows, highs = [], []
+        low = self.spread.new_full(self.spread.shape, torch.inf)
+        high = -low
         for x, weight in self.source.pieces():
-            if len(x := x if weight is None else x[(weight > 0).to(x.device)]):
-                lows = [torch.stack([*lows, x.detach().amin(0).to(self.device).double()]).amin(0)]
-                highs = [torch.stack([*highs, x.detach().amax(0).to(self.device).double()]).amax(0)]
-        return lows[0], highs[0]
+            if len(x := x.detach() if weight is None else x.detach()[(weight > 0).to(x.device)]):
+                low, high = low.minimum(x.amin(0).to(low)), high.maximum(x.amax(0).to(low))
+        return low, high
 
     def _refuse_unresolved(self, x: Tensor, low: Tensor, high: Tensor) -> None:
         limits = torch.finfo(torch.float32)
@@ -178,6 +178,11 @@ class Dataset(Data):
                 f"{low[column].item()!r} to {high[column].item()!r}. Call model.double(), or "
                 "centre and scale the column."
             )
+
+    @property
+    def resident(self) -> bool:
+        """Whether every pass reads the same tensors."""
+        return self._kept is not None
 
     def __iter__(self) -> Iterator[Rows]:
         return self._read() if self._kept is None else iter(self._kept)

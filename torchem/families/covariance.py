@@ -124,7 +124,7 @@ class Full(Structure):
         diagonal.add_(squares, alpha=4e-15 * root_d).add_(floor, alpha=1e3 * eps)
         factor, failed = torch.linalg.cholesky_ex(covariance, upper=True)
         if may_hold(failed):
-            diagonal.add_(squares, alpha=2e-6 * root_d)
+            diagonal.add_(squares, alpha=2e-6 * root_d).add_(floor)
             factor = factor.where(
                 failed[..., None, None] == 0, torch.linalg.cholesky_ex(covariance, upper=True).L
             )
@@ -144,8 +144,8 @@ class Full(Structure):
     def information(
         self, raw: Tensor, d: int, count: Tensor, pooled: Tensor
     ) -> tuple[Information, Information]:
-        unit = self.constraint.unit(raw)
-        return OfMean(self.constraint.whitener(raw), count), OfWhitener(unit, pooled[..., None])
+        whitener = self.constraint.whitener(raw)
+        return OfMean(whitener, count), OfWhitener(whitener, pooled[..., None])
 
 
 _FULL, _DIAGONAL, _SPHERICAL = Full(), Structure(), Spherical()

@@ -145,9 +145,14 @@ class Normal(Family):
         else:
             origin = self.slots["mean"].read().view(*shares.shape[:-1], -1)
             moments = plain.moments(rows.x, shares, origin, self.structure.full)
-        if self.batch_shape:
-            return moments
-        return Moments(moments.origin[0], moments.count[0], moments.first[0], moments.second[0])
+        return moments if self.batch_shape else moments.map(lambda part: part[0])
+
+    def expected_moments(self, count: Tensor) -> Moments:
+        """The statistics that `count` rows from each model have on average."""
+        mean, covariance = self.slots["mean"].read(), self.slots["covariance"]()
+        rows = count.unsqueeze(-1).expand_as(mean)
+        second = covariance * (rows.unsqueeze(-1) if self.structure.full else rows)
+        return Moments(mean, count, torch.zeros_like(mean), second)
 
     def _pool(self, tensor: Tensor) -> Tensor:
         """The sum over the last batch axis."""
@@ -246,9 +251,10 @@ class Normal(Family):
         thin = (variances < _SINGULAR * pooled).any(-1) & (count > 0)
         few = count < _FEW_ROWS_PER_FEATURE * (self.n_features + 1) * data.row_weight
         singular = thin & few & ~floored
+        windfall = count * (0.5 * pooled.log() - log_scales).clamp_min(0).mean(-1) * self.n_features
         return [
-            Finding("floor", slot, floored, thin & floored, thin & floored & few),
-            Finding("singular", slot, singular, singular, singular),
+            Finding("floor", slot, floored, windfall.where(thin & floored, 0.0)),
+            Finding("singular", slot, singular, windfall.where(singular, 0.0)),
         ]
 
     def extra_repr(self) -> str:

@@ -12,6 +12,7 @@ from ..data import Dataset, Source
 from ..kernels import Plan
 from ..memory import OUT_OF_MEMORY, require_memory
 from ..model import Model
+from .graphs import GraphedProblem
 from .loop import Snapshot, iterate
 from .monitors import Monitor, log_objective, open_writer, progress_bar
 from .options import Options
@@ -20,7 +21,7 @@ from .result import Fit, FitWarning, Repair, Status
 from .start import start
 from .stopping import default_tolerance
 
-__all__ = ["check_model", "fit", "prepared", "refuse_impossible_rows"]
+__all__ = ["check_model", "fit", "prepared", "refuse_impossible_rows", "run"]
 
 # Float64 copies of the parameters that an iteration holds: statistics, whiteners and steps.
 _WORKING_COPIES = 8
@@ -118,6 +119,13 @@ def _warn(status: Status, repairs: tuple[Repair, ...], options: Options) -> None
 
 
 def fit(model: Model, data: Any, options: Options, method: Method, searches: bool) -> Fit:
+    """`run`, with one warning for anything amiss."""
+    result = run(model, data, options, method, searches)
+    _warn(result.status, result.repairs, options)
+    return result
+
+
+def run(model: Model, data: Any, options: Options, method: Method, searches: bool) -> Fit:
     """Fit by `method`. With `searches`, a fresh model's start is the best of several."""
     source = Source(data, options.sample_weight, options.fields, model.n_features)
     with ExitStack() as stack:
@@ -125,6 +133,8 @@ def fit(model: Model, data: Any, options: Options, method: Method, searches: boo
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         dataset, commit = stack.enter_context(prepared(model, source, Plan(options.backend)))
+        if options.cuda_graph and not (dataset.device.type == "cuda" and dataset.resident):
+            raise ValueError("cuda_graph=True needs the model and the data on a CUDA device.")
         monitors: list[Monitor] = [lambda iteration, _: None if iteration else commit()]
         if options.log_dir is not None:
             writer = stack.enter_context(open_writer(options.log_dir))
@@ -135,7 +145,7 @@ def fit(model: Model, data: Any, options: Options, method: Method, searches: boo
         problem = Problem(model, dataset)
         tol = default_tolerance(problem) if options.tol is None else options.tol
         for _ in range(2):
-            steps = method(problem)
+            steps = method(GraphedProblem(problem) if options.cuda_graph else problem)
             history, status = iterate(
                 problem, steps, options.max_iter, tol, monitors, options.callback
             )
@@ -147,5 +157,4 @@ def fit(model: Model, data: Any, options: Options, method: Method, searches: boo
             refuse_impossible_rows(model, dataset)
         repairs = _repairs(problem)
         totals = torch.stack(history)
-    _warn(status, repairs, options)
     return Fit(totals[-1], totals, status, repairs)

@@ -35,10 +35,19 @@ class Snapshot:
             tensor.copy_(copy)
 
 
+def _waits(problem: Problem) -> bool:
+    """Whether to run ahead of the reads."""
+    model = problem.model
+    work = problem.data.n_weighted * model.n_features * model.n_latent * problem.size
+    return model.device.type != "cpu" and work < _SMALL_WORK
+
+
 def _read(steps: list[Step]) -> list[Step]:
-    """The steps on the host, by one transfer."""
-    if steps[0].objective.is_cpu:
-        return steps
+    return steps if steps[0].objective.is_cpu else _transfer(steps)
+
+
+def _transfer(steps: list[Step]) -> list[Step]:
+    """The steps on the host, by one read."""
     tensors = [t for step in steps for t in (step.objective, step.pending) if t is not None]
     flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
     parts = iter(flat.split([tensor.numel() for tensor in tensors]))
@@ -64,8 +73,7 @@ def iterate(
     The history is empty if the start is not finite.
     """
     model, data = problem.model, problem.data
-    work = data.n_weighted * model.n_features * model.n_latent * problem.size
-    patient = model.device.type != "cpu" and callback is None and work < _SMALL_WORK
+    patient = callback is None and _waits(problem)
     stopping, snapshot = Stopping(problem, tol), Snapshot(model)
     history: list[Tensor] = []
     status: Status | None = None

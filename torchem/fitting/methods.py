@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..numerics import may_hold
+from ..numerics import finite, may_hold
 from ..parameters import Slot
 from .optimizers import Evaluation, held_by, optimize
 from .problem import Coordinates, Problem, Step
-from .quasi_newton import QuasiNewton, dot, finite
+from .quasi_newton import QuasiNewton, dot
 
 __all__ = ["accelerated_em", "ascent", "by_optimizer", "plain_em"]
 
@@ -25,20 +25,12 @@ def plain_em(problem: Problem) -> Iterator[Step]:
     while True:
         objective, sums = problem.e_step()
         yield Step(objective)
-        problem.model.maximize(sums, request)
+        problem.m_step(sums, request)
 
 
 @torch.inference_mode()
 def accelerated_em(problem: Problem) -> Iterator[Step]:
     yield from ascent(problem, problem.free)
-
-
-def _natural_slope(coordinates: Coordinates, point: Tensor, gradients: list[Tensor]) -> Tensor:
-    """The gradient, less any part that presses against a floor, and its natural step."""
-    gradient, bounds = finite(coordinates.join(gradients)), coordinates.lower_bounds()
-    free = (point > bounds + 1e-5) | ((gradient > 0) & point.isfinite())
-    gradient = gradient * free
-    return torch.stack([gradient, finite(coordinates.step(gradient)) * free])
 
 
 def _evaluate(problem: Problem, closed: list[Slot], others: list[Slot]) -> tuple[Tensor, Any, Any]:
@@ -66,14 +58,13 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
     def look(point: Tensor, sums: Any, gradients: Any) -> tuple[Tensor, Tensor]:
         """The safe point beyond this one, and the slope here. The M-step moves the model."""
         own, rest = point.split([by_m_step.width, by_gradient.width], 1)
-        slopes = [_natural_slope(by_gradient, rest, gradients)] if others else []
+        slopes = [by_gradient.natural_slope(rest, gradients)] if others else []
         if not closed:
             return point, slopes[0]
         information = by_m_step.information()
-        problem.model.maximize(sums, request)
+        problem.m_step(sums, request)
         image = by_m_step.read()
-        step = finite(image - own)
-        slope = torch.stack([finite(by_m_step.times(step, information)), step])
+        slope = by_m_step.slope(own, image, information)
         return (
             (torch.cat([image, rest], 1), torch.cat([slope, *slopes], 2))
             if others
@@ -131,7 +122,7 @@ def by_optimizer(
     """
     others = held_by(optimizer, [slot for slot in problem.free if slot not in closed])
     coordinates, everything = Coordinates(problem, others), Coordinates(problem, closed + others)
-    request, dtype = problem.request(closed), problem.model.dtype
+    request = problem.request(closed)
 
     def evaluate() -> Evaluation:
         problem.raise_to_floors()
@@ -142,15 +133,14 @@ def by_optimizer(
     length = objective.new_ones(problem.size, 1)
     while True:
         point, state = coordinates.read(), everything.read()
-        gradient, step = _natural_slope(coordinates, point, gradients)
-        # Only the part of a natural step that the parameters' precision can represent.
-        within_reach = dot(gradient, finite((point + step).to(dtype) - point))[:, 0] / 2
-        yield Step(objective, within_reach, monotone=safeguard)
+        yield Step(
+            objective, dot(*coordinates.natural_slope(point, gradients))[:, 0] / 2, safeguard
+        )
         optimize(optimizer, others, problem.data.n, (objective, gradients), evaluate)
         if safeguard:
             coordinates.write(point + length * finite(coordinates.read() - point))
         if closed:
-            problem.model.maximize(sums, request)
+            problem.m_step(sums, request)
         problem.raise_to_floors()
         reached, sums, gradients = _evaluate(problem, closed, others)
         if safeguard:

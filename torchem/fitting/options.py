@@ -29,6 +29,7 @@ class Options:
         progress: show a bar. By default it appears on long fits, after two seconds.
         callback: called with a `Progress` after each iteration; returning True stops the fit.
         backend: "auto", "torch", "numba" or "triton".
+        cuda_graph: replay the E- and M-steps as CUDA graphs. The data must be on the device.
     """
 
     sample_weight: Any = None
@@ -41,6 +42,7 @@ class Options:
     progress: bool | None = None
     callback: Callable[[Progress], Any] | None = None
     backend: str = "auto"
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_iter, Integral) or self.max_iter < 0:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data import Data, Rows
 from ..model import Model, Request
-from ..numerics import weighted_total
+from ..numerics import finite, weighted_total
 from ..parameters import Information, Slot
 from ..statistics import add_up
 
@@ -63,6 +63,9 @@ class Problem:
 
     def e_step(self) -> tuple[Tensor, Any]:
         return self.model.expect_all(self.data)
+
+    def m_step(self, sums: Any, request: Request) -> None:
+        self.model.maximize(sums, request)
 
     def gradients(self, slots: list[Slot]) -> tuple[Tensor, list[Tensor]]:
         return log_likelihood_gradients(self.model, self.data, self.data.n, slots)
@@ -123,14 +126,20 @@ class Coordinates:
     def information(self) -> dict[Slot, Information]:
         return self.problem.model.information(self.problem.count)
 
-    def times(self, step: Tensor, information: dict[Slot, Information]) -> Tensor:
-        """The gradient whose natural gradient is `step`."""
-        return self.join(information[slot].times(part) for slot, part in self.split(step))
+    def slope(self, point: Tensor, target: Tensor, information: dict[Slot, Information]) -> Tensor:
+        """The step to `target`, under the gradient whose natural step it is: `(2, size, P)`."""
+        step = finite(target - point)
+        gradient = self.join(information[slot].times(part) for slot, part in self.split(step))
+        return torch.stack([finite(gradient), step])
 
-    def step(self, gradient: Tensor) -> Tensor:
-        """The natural step of a gradient."""
+    def natural_slope(self, point: Tensor, gradients: list[Tensor]) -> Tensor:
+        """The natural step, as far as floors and precision allow, under its own gradient."""
         information = self.information()
-        return self.join(information[slot].step(part) for slot, part in self.split(gradient))
+        step = self.join(
+            information[s].step(gradient) for s, gradient in zip(self.slots, gradients)
+        )
+        target = torch.maximum(point + finite(step), self.lower_bounds())
+        return self.slope(point, target.to(self.problem.model.dtype), information)
 
     def lower_bounds(self) -> Tensor:
         bounds = self.problem.model.lower_bounds(self.problem.data.spread)

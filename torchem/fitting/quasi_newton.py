@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-__all__ = ["QuasiNewton", "dot", "finite"]
+from ..numerics import finite
+
+__all__ = ["QuasiNewton", "dot"]
 
 _DEPTH = 8
 # Bounds the memory for a large model.
@@ -14,11 +16,6 @@ _DAMPING = 0.25
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(1, keepdim=True)
-
-
-def finite(difference: Tensor) -> Tensor:
-    """Entries at an edge are infinite, and take no part in a step."""
-    return difference.nan_to_num(0.0, 0.0, 0.0)
 
 
 class QuasiNewton:

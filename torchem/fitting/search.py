@@ -26,11 +26,13 @@ _MOST_ROUNDS = 12
 _HEAT, _FINAL = 5, 60
 # A candidate is out when it trails by this many times its gain over the last stretch.
 _STRETCH, _CATCH_UP = 3, 20
+# A collapsed component must be worth this many nats beyond its windfall to beat a healthy fit.
+_HANDICAP = 50
 # Optima closer than this, in nats, count as the same.
 _SAME = 0.01
 # In multiply-adds: what any search may spend, and what it may in passes over all the data.
 _BUDGET, _BUDGET_PASSES = 1.5e10, 4
-# What the torch path spends on each row, component and column, in the same units.
+# What the torch path spends on each number of its temporaries, in the same units.
 _TORCH_COST = 300
 # Candidates hold this many parameters at most, together, and moves this many responsibilities.
 _CANDIDATE_NUMBERS, _MOVE_NUMBERS = 1 << 19, 1 << 21
@@ -53,13 +55,14 @@ class Search:
         if not model.fuses(next(iter(data))) and model.device.type == "cpu":
             # Many candidates must not make a small fit wait for the compiler.
             plan = Plan("torch")
-            row_cost = _TORCH_COST * model.n_latent * model.batch_shape.numel() * (model.n_features + 2)
+            width = model.width(Rows(sample.x, None, plan))
+            row_cost = 4 * row_cost + _TORCH_COST * width
         self.sample = Rows(sample.x, sample.weight, plan)
         self.data = Data([self.sample], float(sample.weights().sum()), len(sample), data.spread)
         self.pass_cost = row_cost * len(sample)
         self.budget = _BUDGET + _BUDGET_PASSES * row_cost * data.n_weighted
         self.restarts = options.restarts or self._affordable(_MOST_RESTARTS, self.budget / 2)
-        self.affordable = self.budget > 40 * self.pass_cost
+        self.affordable = self.budget > 20 * self.pass_cost
         # On a sample, a gain below one nat for each component is noise.
         whole = len(sample) == data.n_weighted
         self.same = self.data.row_weight * (_SAME if whole else model.n_latent)
@@ -80,10 +83,11 @@ class Search:
 
         return decided
 
-    def _advance(self, candidates: Model, rival: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _advance(self, candidates: Model, rival: Tensor | None) -> Tensor:
         """Run a heat, or a final against the best so far, `rival`.
 
-        Returns each candidate's degeneracy and objective, `(C, *batch)`.
+        Returns each candidate's merit, `(C, *batch)`: its objective, less what it gains by
+        collapsing, and less a handicap for that. An isolated outlier still gets its component.
         """
         problem, closed = Problem(candidates, self.data), candidates.closed_form_slots()
         steps = (plain_em if rival is None else accelerated_em)(problem)
@@ -91,28 +95,32 @@ class Search:
             steps = ascent(problem, closed)
         max_iter, callback, cost = _HEAT, None, candidates.batch_shape[0] * self.pass_cost
         if rival is not None:
-            max_iter, callback = min(_FINAL, max(2 * _HEAT, int(self.budget / cost))), self._decided(rival)
+            max_iter, callback = (
+                min(_FINAL, max(2 * _HEAT, int(self.budget / cost))),
+                self._decided(rival),
+            )
         history, _ = iterate(problem, steps, min(max_iter, self.max_iter), 0.0, (), callback)
         self.budget -= len(history) * cost
-        faults = torch.zeros_like(problem.count)
+        penalty, handicap = torch.zeros_like(problem.count), _HANDICAP * self.data.row_weight
+        if not history:
+            return penalty.cpu() - torch.inf
         for finding in candidates.diagnose(problem.count, self.data):
-            collapsed, spurious = (m.reshape(*faults.shape, -1) for m in finding[-2:])
-            faults += collapsed.any(-1).double() + spurious.sum(-1)
-        return faults.cpu(), history[-1] if history else torch.zeros(faults.shape, device="cpu")
+            windfall = finding.windfall.reshape(*penalty.shape, -1)
+            penalty += windfall.sum(-1) + handicap * (windfall > 0).sum(-1)
+        return history[-1] - penalty.cpu()
 
-    def _tournament(self, candidates: Model, best: Tensor) -> tuple[Tensor, Tensor]:
-        """Reduce the candidates to the best of each model, in place. Healthy ones come first."""
+    def _tournament(self, candidates: Model, best: Tensor) -> Tensor:
+        """Reduce the candidates to the best of each model, in place; returns its merit."""
         count = candidates.batch_shape[0]
         heats = [(None, max(2, count // 4))] if count > 2 else []
         for rival, survivors in [*heats, (best, 1)]:
-            faults, objective = self._advance(candidates, rival)
-            ranked, order = objective.sort(dim=0, descending=True, stable=True)
-            penalty = faults.gather(0, order)
-            if survivors > 1:  # copies of one run must not crowd out the others
-                penalty[1:] += 0.5 * (ranked.diff(dim=0) > -self.same)
-            order = order.gather(0, penalty.argsort(dim=0, stable=True))[:survivors]
+            merit = self._advance(candidates, rival)
+            # The first of near equals wins, so that rounding does not reorder the components.
+            level, order = ((merit.amax(0) - merit) / self.same).floor().sort(dim=0, stable=True)
+            repeats = torch.cat([level[:1] < 0, level.diff(dim=0) == 0])
+            order = order.gather(0, repeats.byte().argsort(dim=0, stable=True))[:survivors]
             candidates.keep(order.to(candidates.device))
-        return faults.gather(0, order)[0], objective.gather(0, order)[0]
+        return merit.gather(0, order)[0]
 
     def _adopt(self, winner: Model, where: Tensor) -> None:
         for own, theirs in zip(self.model.find(), winner.find()):
@@ -124,26 +132,29 @@ class Search:
         """Leave the best start in the model. With `include_current`, its values compete too."""
         model = self.model
         candidates = model.repeated(0, self.restarts, include_current, self.generator)
-        candidates.start_from(self.data, self.sample, self.generator)
+        candidates.start_from(self.data, self.sample, self.generator, varied=True)
         if include_current:
             for own, theirs in zip(model.find(), candidates.find()):
                 theirs.write(torch.cat([own.read()[None], theirs.read()[1:]]))
-        faults, best = self._tournament(candidates, torch.tensor(-torch.inf, device="cpu"))
+        best = self._tournament(candidates, torch.tensor(-torch.inf, device="cpu"))
         self._adopt(candidates, torch.ones_like(best, dtype=torch.bool))
         # With two components a move is only one more restart.
         if not isinstance(model, Mixture) or model.n_components < 3 or self.max_iter < _FINAL:
             return
         if model.batch_shape.numel() * model.n_latent * len(self.sample) > _MOVE_NUMBERS:
             return
+        # A split starts at random, so among many components one failure is not enough to stop.
+        patience = 1 if model.n_components < 8 else 2
         for _ in range(_MOST_ROUNDS):
             count = self._affordable(_MOST_MOVES, self.budget / 2)
             candidates = split_and_merge(model, self.data, self.sample, count, self.generator)
             self.budget -= 10 * self.pass_cost
-            new_faults, reached = self._tournament(candidates, best.where(faults == 0, -torch.inf))
-            better = (new_faults < faults) | ((new_faults == faults) & (reached > best + self.same))
+            reached = self._tournament(candidates, best)
+            better = reached > best + self.same
             self._adopt(candidates, better)
             # A gain of a nat for every hundred rows is worth having, whatever has been spent.
             large = (better & (reached > best + self.data.n / 100)).any()
-            if not better.any() or (self.budget < 0 and not large):
+            patience -= not better.any()
+            if not patience or (self.budget < 0 and not large):
                 return
-            faults, best = new_faults.where(better, faults), reached.where(better, best)
+            best = reached.where(better, best)

@@ -14,23 +14,40 @@ __all__ = ["start"]
 
 _FEWEST_SAMPLED = 4096
 _ROWS_PER_COMPONENT = 64
+# With fewer, chance gains on the sample hide real ones.
+_ROWS_PER_PARAMETER = 4
+# Beyond this, rows times components times columns, a simpler model does the search.
+_SEARCHED_NUMBERS = 1 << 23
 # Bounds the sample's memory, and that of its weights in a batch of models.
 _SAMPLED_NUMBERS = 1 << 21
 
 
-def _sample_size(model: Model) -> int:
-    wanted = max(_FEWEST_SAMPLED, _ROWS_PER_COMPONENT * model.n_latent)
+def _sample_size(model: Model, rows_needed: int) -> int:
+    wanted = max(_FEWEST_SAMPLED, rows_needed, _ROWS_PER_COMPONENT * model.n_latent)
     room = _SAMPLED_NUMBERS // max(model.n_features, 4 * model.batch_shape.numel())
     return max(min(wanted, room), 8 * model.n_latent, 512)
 
 
-def _centres(model: Mixture, data: Data, sample: Rows, options: Options, generator: torch.Generator) -> Tensor | None:
+def _centres(
+    model: Mixture, data: Data, sample: Rows, options: Options, generator: torch.Generator
+) -> Tensor | None:
     """Search with a simpler mixture, for a model that would overfit the sample."""
     points = Rows(model.embed(sample.x), sample.weight, sample.plan)
     shape = points.x.shape[1:]
-    template = Normal(mean=points.x.new_zeros(shape), covariance_type="tied_diag", batch_shape=model.batch_shape, dtype=model.dtype)
+    template = Normal(
+        mean=points.x.new_zeros(shape),
+        covariance_type="tied_diag",
+        batch_shape=model.batch_shape,
+        dtype=model.dtype,
+    )
     simple = Mixture(template.repeated(len(model.batch_shape), model.n_components, True, generator))
-    search = Search(simple, Data([points], data.n, data.n_weighted, column_spread(points)), points, options, generator)
+    search = Search(
+        simple,
+        Data([points], data.n, data.n_weighted, column_spread(points)),
+        points,
+        options,
+        generator,
+    )
     if not search.affordable:
         return None
     search.run(include_current=False)
@@ -46,14 +63,16 @@ def start(model: Model, data: Dataset, options: Options, searches: bool) -> None
         return
     seed = torch.randint(2**62, (), device="cpu") if options.seed is None else options.seed
     generator = torch.Generator().manual_seed(int(seed))
-    sample = data.sample(_sample_size(model), generator)
-    rows_needed = min(data.n_weighted, model.n_parameters // model.batch_shape.numel())
+    per_model = model.n_parameters // model.batch_shape.numel()
+    rows_needed = min(data.n_weighted, _ROWS_PER_PARAMETER * per_model)
+    small = rows_needed * model.n_latent * model.n_features <= _SEARCHED_NUMBERS
+    sample = data.sample(_sample_size(model, rows_needed if small else 0), generator)
     centres = None
     if asked:
         if not fresh:
             model.start_from(data, sample, generator)
         if len(sample) < rows_needed:
-            sample = data.sample(4 * rows_needed, generator)
+            sample = data.sample(rows_needed, generator)
         Search(model, data, sample, options, generator).run(include_current=not fresh)
         return
     if searches and fresh and model.n_latent > 1 and options.restarts is None:

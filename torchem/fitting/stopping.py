@@ -15,9 +15,13 @@ _MARGIN = 10
 
 
 def default_tolerance(problem: Problem) -> float:
-    """In nats: far below a standard error on small problems, and 0.001 a row on the largest."""
-    work = problem.data.n_weighted * problem.model.n_parameters / problem.size
-    return 1e-3 * problem.data.n * min(1.0, max(work, 1) / 1e9) ** 1.25
+    """In nats: far below a standard error on small problems.
+
+    On the largest it is 0.001 a row, or a fiftieth of what the parameters gain by chance alone.
+    """
+    data, parameters = problem.data, max(1, problem.model.n_parameters / problem.size)
+    largest = data.n * max(1e-3, parameters / 100 / data.n_weighted)
+    return largest * min(1.0, data.n_weighted * parameters / 1e9) ** 1.25
 
 
 class Stopping:
@@ -29,7 +33,9 @@ class Stopping:
         self.settled = np.zeros(problem.size, bool)
         self.unit = problem.data.n * problem.model.n_features
         # As shares of the objective: a change that is only rounding, and a fall that is not.
-        self.noise, self.fault = (1e-15, 1e-9) if problem.model.dtype == torch.float64 else (1e-12, 1e-5)
+        self.noise, self.fault = (
+            (1e-15, 1e-9) if problem.model.dtype == torch.float64 else (1e-12, 1e-5)
+        )
 
     def remaining(self, window: int) -> np.ndarray:
         """Aitken's estimate: the gains of three windows go on shrinking by their slower ratio."""
@@ -38,7 +44,9 @@ class Stopping:
         ratio = (gains[1:] / np.maximum(gains[:-1], 1e-150)).max(0).clip(0.5, 1 - 0.0005 * window)
         return np.ptp(recent[-window - 1 :], axis=0) * ratio / (1 - ratio)
 
-    def update(self, objective: np.ndarray, pending: np.ndarray | None, monotone: bool) -> Status | None:
+    def update(
+        self, objective: np.ndarray, pending: np.ndarray | None, monotone: bool
+    ) -> Status | None:
         history, scale = self.history, np.abs(objective) + self.unit
         history.append(objective)
         n_iter = len(history) - 1
@@ -56,6 +64,7 @@ class Stopping:
             if n_iter >= 6 * _WINDOW:
                 remaining = np.minimum(remaining, self.remaining(min(n_iter // 4, 100)))
             self.settled |= (remaining < self.tol) & (expected < self.tol)
-        if monotone and n_iter > 3 * _WINDOW:  # only rounding lets it slip back
-            self.settled |= objective < history[-3 * _WINDOW - 1]
+        if monotone and n_iter > 3 * _WINDOW:  # only rounding lets it slip back or circle
+            gain = objective - history[-3 * _WINDOW - 1]
+            self.settled |= (gain < 0) | ((gain == 0) & (expected < self.tol))
         return "converged" if self.settled.all() else None

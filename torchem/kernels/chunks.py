@@ -7,9 +7,9 @@ from torch import Tensor
 
 __all__ = ["chunk_size"]
 
-# Numbers in one float64 temporary. About eight such are alive at once.
+# Numbers in one float64 temporary. About five such are alive at once.
 _HOST_BUDGET = 1 << 17
-_DEVICE_BUDGET = 1 << 23
+_DEVICE_BUDGET = 1 << 24
 # Fewer rows would spend the time on reading the parameters.
 _FEWEST_ROWS = 128
 
@@ -20,7 +20,7 @@ def _budget(device: torch.device) -> int:
     if device.type != "cuda":
         return _HOST_BUDGET
     free, _ = torch.cuda.mem_get_info(device)
-    return min(_DEVICE_BUDGET, 1 << max(free // 256, 1).bit_length() - 1)
+    return min(_DEVICE_BUDGET, 1 << max(free // 128, 1).bit_length() - 1)
 
 
 def chunk_size(x: Tensor, width: int) -> int:

@@ -1,6 +1,7 @@
 """The one decision between the torch path and a compiled kernel."""
 
 import importlib
+import os
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -35,7 +36,7 @@ def _worth_compiling(x: Tensor, n_components: int) -> bool:
     """Depends on sizes alone, so that a result never depends on what ran before."""
     n, d = x.shape
     work = n * n_components * (d + 4)
-    return work >= 1 << (18 if n >= 4096 else 22)
+    return work >= 1 << (18 if n >= 4096 else 21)
 
 
 def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
@@ -51,6 +52,10 @@ def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if transformed or torch.jit.is_tracing():
         return None
+    if backend == "triton" and x.dtype == torch.float64:
+        return None
+    if backend == "triton" and x.is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError("backend='triton' runs on CUDA, but the model is on the CPU.")
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend='numba' runs on the CPU, but the model is on {x.device}.")
     return importlib.import_module(f".{_MODULES[backend]}", __package__)

@@ -1,7 +1,7 @@
 """Differentiable calls to a backend's kernels.
 
 A backend is a module with `scores`, `log_sum`, `posterior`, `nearest`, `statistics` and
-`accumulate`. Where float32 overflows on the host, the torch path takes over.
+`gradients`. Where float32 overflows on the host, the torch path takes over.
 """
 
 from collections.abc import Callable
@@ -40,8 +40,7 @@ def _fisher_gradients(
     backend: ModuleType, x: Tensor, gaussians: Gaussians, upstream: Tensor, needed: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """The gradient of the log-sums, from an E-step whose weights are the upstream gradient."""
-    x_gradient = x.new_zeros(x.shape) if needed[0] else None
-    _, moments = backend.accumulate(x, gaussians, x.dtype, weight=upstream, x_gradient=x_gradient)
+    moments, x_gradient = backend.gradients(x, gaussians, upstream, needed[0])
     whitener, first = gaussians.whitener, moments.first
     if gaussians.full:
         by_mean = (whitener.mT @ (whitener @ first[..., None]))[..., 0]

@@ -99,13 +99,16 @@ class Variances(Constraint):
     def whitener(self, raw: Tensor) -> Tensor:
         return (-raw).exp()
 
+    def from_whitener(self, whitener: Tensor) -> Tensor:
+        return -whitener.log()
+
 
 class PositiveDefinite(Variances):
     """A covariance matrix Σ, stored as its whitener W, where Σ⁻¹ = Wᵀ W.
 
-    W = U diag(exp(-s)) with U unit lower triangular. The raw diagonal is s, the log standard
-    deviation of each column given those before it; below it lies U, which has no units. Scoring
-    needs no solve, and a variance floor is a lower bound on s.
+    W = diag(exp(-s)) A with A unit lower triangular: row j of A takes the residual of column j on
+    the columns before it, and s is that residual's log standard deviation. The raw values are s
+    on the diagonal and A below it. Scoring needs no solve, and a floor is a lower bound on s.
     """
 
     def to_value(self, raw: Tensor) -> Tensor:
@@ -118,7 +121,7 @@ class PositiveDefinite(Variances):
     def from_factor(self, factor: Tensor) -> Tensor:
         """The raw form of a lower Cholesky factor."""
         scales = factor.diagonal(dim1=-2, dim2=-1)
-        raw = torch.linalg.solve_triangular(factor, scales.diag_embed(), upper=False)
+        raw = torch.linalg.solve_triangular(factor, scales.diag_embed(), upper=False, left=False)
         self.log_scales(raw).copy_(scales.log())
         return raw
 
@@ -136,14 +139,14 @@ class PositiveDefinite(Variances):
     def log_scales(self, raw: Tensor) -> Tensor:
         return raw.diagonal(dim1=-2, dim2=-1)
 
-    def unit(self, raw: Tensor) -> Tensor:
-        """U."""
+    def whitener(self, raw: Tensor) -> Tensor:
         unit = raw.tril(-1)
         self.log_scales(unit).fill_(1.0)
-        return unit
+        return unit * (-self.log_scales(raw)).exp().unsqueeze(-1)
 
-    def whitener(self, raw: Tensor) -> Tensor:
-        return self.unit(raw) * (-self.log_scales(raw)).exp().unsqueeze(-2)
+    def from_whitener(self, whitener: Tensor) -> Tensor:
+        diagonal = whitener.diagonal(dim1=-2, dim2=-1)
+        return (whitener / diagonal.unsqueeze(-1)).tril(-1) - diagonal.log().diag_embed()
 
     @staticmethod
     def invert(lower: Tensor) -> Tensor:

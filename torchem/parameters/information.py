@@ -66,27 +66,27 @@ class OfMean:
 class OfWhitener:
     """For `PositiveDefinite`'s raw values. `count` is `(*batch, 1, 1)`.
 
-    Write a change as W → (I + A) W. A's entries are independent, with information `count`, or
-    twice that on the diagonal; then δs = -diag A and δU = A U - U diag A.
+    Row j of A is a regression, whose information is the covariance of the columns before j over
+    the residual variance. Each log scale has 2 a row, and is independent of A.
     """
 
-    unit: Tensor
+    whitener: Tensor
     count: Tensor
 
+    def _precisions(self) -> Tensor:
+        return self.whitener.diagonal(dim1=-2, dim2=-1).unsqueeze(-1)
+
     def times(self, step: Tensor) -> Tensor:
-        unit, by_scale = self.unit, step.diagonal(dim1=-2, dim2=-1)
-        product = torch.addcmul(step.tril(-1), unit, by_scale.unsqueeze(-2), value=-1)
-        a = torch.linalg.solve_triangular(unit, product, upper=False, left=False)
-        a.diagonal(dim1=-2, dim2=-1).mul_(2)
-        gradient = torch.linalg.solve_triangular(unit.mT, a, upper=True, left=False).tril()
-        gradient.diagonal(dim1=-2, dim2=-1).copy_(-(gradient * unit).sum(-2))
-        return gradient * self.count
+        whitener, by_scale = self.whitener, step.diagonal(dim1=-2, dim2=-1)
+        half = torch.linalg.solve_triangular(whitener, step.tril(-1), upper=False, left=False)
+        whole = torch.linalg.solve_triangular(whitener.mT, half, upper=True, left=False)
+        gradient = (whole * self._precisions().square()).tril(-1)
+        gradient.diagonal(dim1=-2, dim2=-1).add_(by_scale, alpha=2)
+        return gradient.mul_(self.count)
 
     def step(self, gradient: Tensor) -> Tensor:
-        by_unit = gradient.tril(-1)
-        a = (by_unit @ self.unit.mT).tril()
-        diagonal = a.diagonal(dim1=-2, dim2=-1)
-        diagonal.sub_(gradient.diagonal(dim1=-2, dim2=-1) + (by_unit * self.unit).sum(-2)).div_(2)
-        a /= torch.maximum(self.count, a.abs().amax((-2, -1), keepdim=True) / LONGEST_LOG_STEP)
-        change = a @ self.unit - self.unit * diagonal.unsqueeze(-2)
-        return change.tril(-1) - diagonal.diag_embed()
+        unitless = (gradient.tril(-1) @ self.whitener.mT).tril(-1) / self._precisions()
+        longest = unitless.abs().amax(-1, keepdim=True) / LONGEST_LOG_STEP
+        step = (unitless / torch.maximum(self.count, longest)) @ self.whitener / self._precisions()
+        of_scales = Diagonal(2 * self.count[..., 0], LONGEST_LOG_STEP)
+        return step + of_scales.step(gradient.diagonal(dim1=-2, dim2=-1)).diag_embed()

@@ -114,7 +114,9 @@ class Slot(nn.Module):
         shared = (*batch_shape[:-1], 1) if self.tied and batch_shape else batch_shape
         return (*shared, *self.event_shape)
 
-    def _placeholder(self, shape: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
+    def _placeholder(
+        self, shape: tuple[int, ...], generator: torch.Generator | None = None
+    ) -> Tensor:
         raw = torch.zeros(shape, dtype=torch.float64, device="cpu")
         return raw.normal_(0, self.noise, generator=generator) if self.noise else raw
 
@@ -228,7 +230,14 @@ class Slot(nn.Module):
             self.edge = None if self.edge is None else function(self.edge).clone()
         self.settle()
 
-    def insert_axis(self, position: int, size: int, batch_shape: torch.Size, afresh: bool, generator: torch.Generator | None) -> None:
+    def insert_axis(
+        self,
+        position: int,
+        size: int,
+        batch_shape: torch.Size,
+        afresh: bool,
+        generator: torch.Generator | None,
+    ) -> None:
         """Repeat along a new batch axis. `batch_shape` is the family's, before the change.
 
         Placeholders are drawn again; with `afresh`, so are all unfrozen values.

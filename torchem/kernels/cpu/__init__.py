@@ -13,7 +13,7 @@ from .simd import REGISTER_BYTES, WIDE_BYTES
 from .threads import over_rows
 from .tiles import STAGED_ROWS
 
-__all__ = ["accumulate", "log_sum", "nearest", "posterior", "scores", "statistics"]
+__all__ = ["gradients", "log_sum", "nearest", "posterior", "scores", "statistics"]
 
 # A block of rows and its responsibilities should stay in the second-level cache.
 _BLOCK_BYTES = 1 << 19
@@ -85,7 +85,7 @@ def _dense_share(d: int, full: bool, lanes: int, block: int) -> float:
     return min(1.0, every / chosen)
 
 
-def accumulate(
+def _accumulate(
     x: Tensor,
     gaussians: Gaussians,
     dtype: torch.dtype,
@@ -149,6 +149,17 @@ def accumulate(
     return total, Moments(origin.double(), count, first[..., :d], second)
 
 
+def gradients(
+    x: Tensor, gaussians: Gaussians, weight: Tensor, by_x: bool
+) -> tuple[Moments, Tensor | None]:
+    """The moments under `weight`, and if wanted the weighted total's gradient by x."""
+    gradient = x.new_zeros(x.shape) if by_x else None
+    # Squares of deviations in extreme units would leave float32's range.
+    low, high = gaussians.whitener.abs().flatten(gaussians.offset.ndim).amax(-1).aminmax()
+    dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
+    return _accumulate(x, gaussians, dtype, weight=weight, x_gradient=gradient)[1], gradient
+
+
 def _resolved(moments: Moments) -> bool:
     """Whether the variance in every direction stands clear of float32's rounding and range."""
     count, squares = moments.count[..., None], moments.squares
@@ -171,10 +182,10 @@ def statistics(
     weight: Tensor | None = None,
     shares: Tensor | None = None,
 ) -> tuple[Tensor, Moments]:
-    """`accumulate` for an M-step: in float64 from the first pass that float32 cannot resolve."""
+    """The total and moments, in float64 from the first pass that float32 cannot resolve."""
 
     def run(dtype: torch.dtype) -> tuple[Tensor, Moments]:
-        return accumulate(x, gaussians, dtype, weight=weight, shares=shares)
+        return _accumulate(x, gaussians, dtype, weight=weight, shares=shares)
 
     # Squares of deviations this small would underflow unnoticed.
     if x.dtype == torch.float32 and not plan.precise and gaussians.whitener.max() < 1e12:

@@ -32,7 +32,11 @@ def _on_new_threads(work: Callable[[Any], None], threads: int) -> None:
 
 
 _torch_libraries = ctypes.CDLL(torch._C.__file__)
-_run = _on_openmp if sys.platform == "linux" and torch.backends.openmp.is_available() else _on_new_threads
+_run = (
+    _on_openmp
+    if sys.platform == "linux" and torch.backends.openmp.is_available()
+    else _on_new_threads
+)
 
 
 def over_rows(task: Callable[[int, int], Result], n: int, step: int, work: int) -> list[Result]:

@@ -1,0 +1,47 @@
+"""Compile each launch that the backend makes, for a GPU that need not be present."""
+
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import torchem as te
+from torchem.kernels import gpu
+from torchem.kernels.gpu.launch import TILING
+
+# Consumer cards have less than the 163 and 227 KB of sm_80 and sm_90, and the kernels fit those too.
+SHARED_BYTES = 99 * 1024
+TYPES = {torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64", torch.int32: "i32"}
+compiled = {}
+
+
+def compile_launch(kernel, programs, *arguments, **constants):
+    types = ["*" + TYPES[a.dtype] if torch.is_tensor(a) else "i32" for a in arguments]
+    key = kernel.__name__, types[0], *constants.items()
+    if key not in compiled:
+        signature = dict(zip(kernel.arg_names, types)) | dict.fromkeys(constants, "constexpr")
+        compiled[key] = triton.compile(
+            ASTSource(kernel, {name: signature[name] for name in kernel.arg_names}, constants),
+            GPUTarget("cuda", int(sys.argv[1]), 32),
+            {"num_warps": TILING.warps, "num_stages": TILING.stages},
+        )
+        print(key, compiled[key].metadata.shared)
+
+
+with mock.patch.object(gpu, "launch", compile_launch), torch.no_grad():
+    # The largest tile of each shape: one pass over many components, and many columns.
+    for kind, d, k, dtype in [
+        ("diag", 32, 128, torch.float32),
+        ("diag", 100, 200, torch.float16),
+        ("full", 100, 2, torch.float32),
+    ]:
+        gaussians = te.GaussianMixture(k, d, kind).components.gaussians()
+        x = torch.zeros(8, d, dtype=dtype)
+        gpu.gradients(x, gaussians, torch.ones(8), True)
+        gpu.statistics(x, gaussians, None, shares=torch.ones(k, 8))
+
+assert {key[0] for key in compiled} == {"infer", "add_diagonal", "choose", "add_full", "pull"}
+assert max(kernel.metadata.shared for kernel in compiled.values()) <= SHARED_BYTES

@@ -1,0 +1,181 @@
+"""Each compiled backend against the float64 torch path, at awkward sizes."""
+
+import copy
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+from zoo import COVARIANCE_TYPES, values
+
+import torchem as te
+from torchem.kernels.cpu import threads
+
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Rows, columns, components, and the distance between means.
+CPU_SHAPES = [
+    (1, 1, 1, 1),
+    (67, 2, 3, 1),
+    (1500, 7, 5, 0.3),
+    (2111, 19, 6, 5),
+    (700, 70, 9, 0.1),
+    (300, 3, 301, 2),
+]
+TRITON_SHAPES = [(1, 1, 1, 1), (131, 3, 5, 1), (131, 3, 5, 1e3), (70, 67, 2, 0.1)]
+CASES = [
+    ("numba", dtype, shape) for dtype in (torch.float32, torch.float64) for shape in CPU_SHAPES
+]
+CASES += [
+    pytest.param(("triton", torch.float32, shape), marks=pytest.mark.gpu) for shape in TRITON_SHAPES
+]
+
+
+def specimen(n, d, k, distance, kind, dtype=torch.float32, batch=()):
+    model = te.GaussianMixture(k, d, kind, batch_shape=batch, dtype=dtype)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.3 / d**0.5 * torch.randn_like(parameter)
+        model.components.slots["mean"].raw.mul_(distance).add_(50)
+    return model, model.sample(n).view(n, -1, d)[:, 0].contiguous()
+
+
+def close(found, expected, dtype):
+    tolerance = 1e-10 if dtype == torch.float64 else 1e-4
+    scale = expected.abs().max().item() + 1e-30
+    assert_close(found.cpu().double() / scale, expected.double() / scale, atol=tolerance, rtol=0)
+
+
+@pytest.fixture(params=CASES, ids=lambda case: f"{case[0]}-{case[1].itemsize}-{case[2]}")
+def case(request):
+    backend, dtype, shape = request.param
+    if backend == "triton":
+        pytest.importorskip("triton")
+    return backend, dtype, shape
+
+
+def placed(model, backend):
+    return copy.deepcopy(model).to(TRITON_DEVICE if backend == "triton" else "cpu")
+
+
+@pytest.mark.parametrize("kind", COVARIANCE_TYPES)
+def test_inference_and_statistics(case, kind):
+    backend, dtype, shape = case
+    oracle, x = specimen(*shape, kind, dtype)
+    model, wide, weight = placed(oracle, backend), x.double(), torch.rand(len(x))
+    close(model(x, backend=backend), oracle(wide, backend="torch"), dtype)
+    close(model.components(x, backend=backend), oracle.components(wide, backend="torch"), dtype)
+    posterior = oracle.posterior(wide, backend="torch")
+    close(model.posterior(x, backend=backend), posterior, dtype)
+    chosen = posterior.gather(1, model.predict(x, backend=backend).cpu()[:, None])[:, 0]
+    close(chosen, posterior.amax(1), dtype)
+    assert model.e_step(x, backend=backend).sums[0].sum().item() == pytest.approx(len(x), 1e-6)
+    for part in (lambda m: m, lambda m: m.components):
+        found = part(model).e_step(x, sample_weight=weight, backend=backend)
+        expected = part(oracle).e_step(wide, sample_weight=weight, backend="torch")
+        close(found.log_likelihood, expected.log_likelihood, dtype)
+        ours, theirs = (
+            s.sums[1] if isinstance(s.sums, tuple) else s.sums for s in (found, expected)
+        )
+        for name in ("origin", "count", "first", "second"):
+            close(getattr(ours, name), getattr(theirs, name), dtype)
+
+
+def gradients(model, x, upstream, backend):
+    x = x.to(model.device).requires_grad_()
+    total = (model(x, backend=backend) * upstream.to(model.device)).sum()
+    return torch.autograd.grad(total, [x, *model.parameters()])
+
+
+@pytest.mark.parametrize("kind", ["full", "diag", "tied", "tied_spherical"])
+def test_backward_of_a_batch_of_models(case, kind):
+    backend, dtype, shape = case
+    oracle, x = specimen(*shape[:3], min(shape[3], 5), kind, dtype, batch=(2,))
+    upstream = torch.randn(len(x), 2, dtype=dtype)
+    found = gradients(placed(oracle, backend), x, upstream, backend)
+    for ours, theirs in zip(found, gradients(oracle.double(), x.double(), upstream, "torch")):
+        if theirs.abs().max() > 1e-12:  # one component's weight has no gradient
+            close(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize("kind", ["full", "diag"])
+def test_second_derivatives_and_posterior_gradients(kind):
+    model, x = specimen(5, 2, 3, 1, kind, torch.float64)
+    names = [name for name, _ in model.named_parameters()]
+
+    def log_prob(x, *parameters):
+        return torch.func.functional_call(
+            model, dict(zip(names, parameters)), x, {"backend": "numba"}
+        )
+
+    assert torch.autograd.gradgradcheck(log_prob, (x.requires_grad_(), *model.parameters()))
+    assert torch.autograd.gradcheck(lambda x: model.posterior(x, backend="numba"), x)
+
+
+@pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["full", "diag"])
+def test_a_nearly_empty_component_is_as_accurate_as_the_rest(backend, kind):
+    pytest.importorskip(backend)
+    x = torch.randn(600, 20)
+    means = torch.stack([torch.zeros(20), torch.ones(20)])
+    oracle = te.GaussianMixture(2, 20, kind, weights=[1, 1e-10], means=means, covariances=1.0)
+    found = placed(oracle, backend).e_step(x, backend=backend).sums[1]
+    expected = oracle.e_step(x.double(), backend="torch").sums[1]
+    assert 0 < expected.count[1] < 1e-6
+    close(found.second[1], expected.second[1], torch.float32)
+
+
+@pytest.mark.parametrize("kind", ["full", "diag"])
+def test_the_expanded_torch_path_equals_the_centred_one(kind, device):
+    model, x = specimen(500, 6, 50, 1e3, kind)
+    model.to(device)
+    assert_close(model(x, backend="torch"), model(x.double(), backend="torch"))
+    found, expected = (model.e_step(rows, backend="torch").sums[1] for rows in (x, x.double()))
+    assert_close(found.second, expected.second, atol=1e-6, rtol=1e-6)
+
+
+def test_rows_that_overflow_float32_take_the_torch_path():
+    model, x = specimen(100, 2, 3, 1, "full")
+    x[7] = 1e25
+    assert_close(model.posterior(x, backend="numba"), model.posterior(x, backend="torch"))
+    assert_close(model.predict(x, backend="numba"), model.predict(x, backend="torch"))
+    assert_close(*(model.e_step(x, backend=b).log_likelihood for b in ("numba", "torch")))
+
+
+@pytest.mark.parametrize("run", [threads._run, threads._on_new_threads])
+def test_threads_change_only_the_rounding(two_threads, monkeypatch, run):
+    monkeypatch.setattr(threads, "_run", run)
+    start, x = specimen(50_001, 9, 7, 1, "full")
+    models = [copy.deepcopy(start) for _ in range(3)]
+    for model, count in zip(models, (2, 2, 1)):
+        torch.set_num_threads(count)
+        te.em(model, x, accelerate=False, max_iter=2, tol=0)
+        assert torch.get_num_threads() == count
+    assert_close(values(models[0]), values(models[1]), atol=0, rtol=0)
+    assert_close(values(models[0]), values(models[2]), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+@pytest.mark.parametrize("features", ["+avx,+avx2,+fma", "+sse2"])
+def test_narrower_vectors(features, tmp_path):
+    host = {
+        "NUMBA_CPU_NAME": "x86-64",
+        "NUMBA_CPU_FEATURES": features,
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
+    chosen = "(test_inference or test_backward) and numba and (full or diag) and not tied"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        chosen,
+    ]
+    run = subprocess.run(command, env=os.environ | host, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
