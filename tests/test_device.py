@@ -1,12 +1,14 @@
 """CUDA placement and host reads, on fake tensors, and graph replay."""
 
+import contextlib
 import copy
 import itertools
 from unittest import mock
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -21,6 +23,25 @@ from torchem.fitting.problem import Problem
 from torchem.kernels import chunks
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class WithoutDeviceGuard(TorchFunctionMode):
+    """A CPU build of torch has no CUDA device guard, which these few methods take up front."""
+
+    GUARDED = ("__getitem__", "__setitem__", "__invert__", "contiguous", "copy_")
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, FakeTensor)]
+        if function.__name__ not in self.GUARDED or not any(t.is_cuda for t in tensors):
+            return function(*args, **(kwargs or {}))
+        assert all(t.is_cuda for t in tensors)
+        device = tensors[0].device
+        for tensor in tensors:
+            tensor.fake_device = torch.device("cpu")
+        result = function(*args, **(kwargs or {}))
+        for tensor in tensors if result is None else (*tensors, result):
+            tensor.fake_device = device
+        return result
 
 
 def on_fake_cuda(model, mode):
@@ -45,7 +66,8 @@ def test_iterations_never_read_from_the_device(name, monkeypatch):
     monkeypatch.setattr(chunks, "_budget", lambda device: 1 << 18)
     mode = FakeTensorMode()
     model = on_fake_cuda(LARGE[name]() if name in LARGE else ZOO[name][1](), mode)
-    with mode, torch.no_grad():
+    guard = contextlib.nullcontext() if torch.version.cuda else WithoutDeviceGuard()
+    with mode, guard, torch.no_grad():
         x, weight = (
             torch.empty(2000, model.n_features, device="cuda"),
             torch.empty(2000, device="cuda"),

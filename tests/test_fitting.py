@@ -133,7 +133,7 @@ def test_any_optimizer_reaches_the_optimum(optimizer, optimum):
     fit = te.mle(model, X, optimizer(model.parameters()), tol=1e-3)
     assert fit.converged and optimum - fit.log_likelihood < 2e-3
     model = started()
-    fit = te.GEMTrainer(model, optimizer(model.parameters()), gradient="means").fit(X, tol=1e-3)
+    fit = te.GEMTrainer(model, optimizer(model.parameters()), gradient="means").fit(X, tol=1e-4)
     assert fit.converged and optimum - fit.log_likelihood < 2e-3 and fit.history.diff().min() >= 0
 
 

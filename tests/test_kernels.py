@@ -79,7 +79,9 @@ def test_inference_and_statistics(case, kind):
         ours, theirs = (
             s.sums[1] if isinstance(s.sums, tuple) else s.sums for s in (found, expected)
         )
-        for name in ("origin", "count", "first", "second"):
+        ours = ours.about(theirs.origin.to(ours.origin.device) + 0.1)
+        theirs = theirs.about(theirs.origin + 0.1)
+        for name in ("count", "first", "second"):
             close(getattr(ours, name), getattr(theirs, name), dtype)
 
 
@@ -133,7 +135,7 @@ def test_the_expanded_torch_path_equals_the_centred_one(kind, device):
     model.to(device)
     assert_close(model(x, backend="torch"), model(x.double(), backend="torch"))
     found, expected = (model.e_step(rows, backend="torch").sums[1] for rows in (x, x.double()))
-    assert_close(found.second, expected.second, atol=1e-6, rtol=1e-6)
+    assert_close(found.about(expected.origin).second, expected.second, atol=1e-6, rtol=1e-6)
 
 
 def test_rows_that_overflow_float32_take_the_torch_path():

@@ -47,9 +47,13 @@ def test_gaussian_fits(
         fit = TRAINERS[trainer](
             model, x, sample_weight=weight, backend=backend, seed=seed, max_iter=60
         )
-    assert fit.status in ("converged", "max_iter")
+    # A component that spans the outlier has a condition number of 1e14, where rounding shows.
+    assert fit.status in ("converged", "max_iter") or (fit.status, defect) == (
+        "decreased",
+        "outlier",
+    )
     assert fit.history.isfinite().all() and model(x).isfinite().all()
-    assert fit.history.diff().min() > -1e-5 * (fit.history.abs().max() + 3 * n * d)
+    assert fit.history.diff().gt(-1e-5 * (fit.history.abs().max() + 3 * n * d)).all()
     assert torch.allclose(model.posterior(x).sum(1), torch.ones((), dtype=model.dtype))
 
 

@@ -23,7 +23,11 @@ def test_more_components_than_a_tile_take_two_passes(distance):
     found = oracle.to(TRITON_DEVICE).e_step(x, backend="triton")
     assert found.sums[0].sum().item() == pytest.approx(150, 1e-5)
     close(found.log_likelihood, expected.log_likelihood, torch.float32)
-    close(found.sums[1].second, expected.sums[1].second, torch.float32)
+    close(
+        found.sums[1].second,
+        expected.sums[1].about(found.sums[1].origin.cpu()).second,
+        torch.float32,
+    )
 
 
 def test_stored_scores_come_in_chunks(monkeypatch):

@@ -139,7 +139,7 @@ class Dataset(Data):
     def _convert_weight(self, weight: Array | None) -> Tensor | None:
         if weight is None:
             return None
-        return to_tensor(weight).detach().to(self.device, torch.float64)
+        return to_tensor(weight).detach().to(self.device, torch.float64, copy=True)
 
     def _measure(self, narrowed: bool) -> None:
         spaced = self._take(self._spaced(SPREAD_ROWS))

@@ -67,12 +67,10 @@ class Normal(Family):
                 raw = raw.unsqueeze(-len(event) - 1)
         covariance_batch = () if raw is None else raw.shape[: -len(event)]
         batch = resolve_batch(batch_shape, mean_shape[:-1], covariance_batch)
-        super().__init__(
-            d,
-            batch,
-            mean=Slot(Constraint(), batch, (d,), mean, placement, noise=1.0),
-            covariance=Slot(structure.constraint, batch, event, raw, placement, tied=tied),
-        )
+        # The larger first, so that a model too large for memory is refused at once.
+        of_covariance = Slot(structure.constraint, batch, event, raw, placement, tied=tied)
+        of_mean = Slot(Constraint(), batch, (d,), mean, placement, noise=1.0)
+        super().__init__(d, batch, mean=of_mean, covariance=of_covariance)
         self.covariance_type, self.structure, self.tied = covariance_type, structure, tied
 
     @property

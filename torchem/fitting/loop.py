@@ -85,10 +85,14 @@ def iterate(
             if not all(np.isfinite(objective).all() for objective in objectives):
                 snapshot.restore()
                 return history, "diverged"
-            snapshot.take()
             for step, objective in zip(batch, objectives):
                 pending = None if step.pending is None else step.pending.numpy()
                 status = stopping.update(objective, pending, step.monotone) or status
+            if status == "decreased":
+                snapshot.restore()
+                return history, status
+            snapshot.take()
+            for step in batch:
                 for monitor in monitors:
                     monitor(len(history), step.objective)
                 history.append(step.objective)

@@ -84,10 +84,9 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
     while True:
         direction = newton.direction(slope)
         expected = length * dot(direction, slope[0]) / 2
-        direction[:, : by_m_step.width] -= slope[1, :, : by_m_step.width]
+        direction[:, : by_m_step.width].sub_(slope[1, :, : by_m_step.width])
         everything.write(safe.addcmul(length, direction))
-        if others:
-            problem.raise_to_floors()
+        problem.raise_to_floors()
         trial = everything.read()
         reached, *found = _evaluate(problem, closed, others)
         gain = problem.per_model(reached - objective)

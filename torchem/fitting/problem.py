@@ -70,6 +70,10 @@ class Problem:
     def gradients(self, slots: list[Slot]) -> tuple[Tensor, list[Tensor]]:
         return log_likelihood_gradients(self.model, self.data, self.data.n, slots)
 
+    def below_floors(self) -> bool:
+        bounds = self.model.lower_bounds(self.data.spread)
+        return any((slot.read() < bound - 1e-5).any() for slot, bound in bounds.items())
+
     def raise_to_floors(self) -> None:
         raise_to_floors(self.model, self.data.spread)
 
@@ -82,6 +86,8 @@ def log_likelihood_gradients(
 
     @torch.enable_grad()
     def of_chunk(rows: Rows) -> tuple[Tensor, ...]:
+        if rows.x.is_inference():  # autograd cannot save it
+            rows = Rows(rows.x.clone(), rows.weight, rows.plan)
         total = weighted_total(model.log_density(rows), rows.weight)
         # Per observation, so that float32 gradients stay in range for any n.
         parts = torch.autograd.grad(total.sum() / n, parameters, materialize_grads=True)

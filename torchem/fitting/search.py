@@ -23,9 +23,9 @@ _MOST_RESTARTS = 24
 _MOST_MOVES = 12
 _MOST_ROUNDS = 12
 # Iterations before the poor candidates are dropped, and after.
-_HEAT, _FINAL = 5, 60
+_HEAT, _FINAL = 5, 150
 # A candidate is out when it trails by this many times its gain over the last stretch.
-_STRETCH, _CATCH_UP = 3, 20
+_STRETCH, _CATCH_UP = 4, 15
 # A collapsed component must be worth this many nats beyond its windfall to beat a healthy fit.
 _HANDICAP = 50
 # Optima closer than this, in nats, count as the same.
@@ -64,22 +64,27 @@ class Search:
         self.restarts = options.restarts or self._affordable(_MOST_RESTARTS, self.budget / 2)
         self.affordable = self.budget > 20 * self.pass_cost
         # On a sample, a gain below one nat for each component is noise.
-        whole = len(sample) == data.n_weighted
+        whole = len(sample) >= data.n_weighted
         self.same = self.data.row_weight * (_SAME if whole else model.n_latent)
 
     def _affordable(self, most: int, budget: float) -> int:
-        each = self.pass_cost * (2 * _HEAT + _FINAL / 6)
+        each = self.pass_cost * 4 * _HEAT
         return max(1, min(most, int(budget / each), _CANDIDATE_NUMBERS // self.numbers))
 
     def _decided(self, rival: Tensor) -> Callable[[Progress], bool]:
         """A callback that ends a race once each candidate has slowed down or is far behind."""
         recent: deque[Tensor] = deque(maxlen=_STRETCH + 1)
 
+        def settled(merit: Tensor) -> bool:
+            behind = torch.maximum(merit.amax(0), rival) - merit
+            gain = recent[-1] - recent[0]
+            return bool((gain < (behind / _CATCH_UP).clamp_min(self.same / 4)).all())
+
         def decided(progress: Progress) -> bool:
             recent.append(objective := progress.log_likelihood)
-            behind = torch.maximum(objective.amax(0), rival) - objective
-            slow = objective - recent[0] < (behind / _CATCH_UP).clamp_min(self.same / 4)
-            return len(recent) > _STRETCH and bool(slow.all())
+            # The penalty costs more than an iteration, so it only confirms.
+            quiet = len(recent) > _STRETCH and settled(objective)
+            return quiet and settled(objective - self._penalty(progress.model))
 
         return decided
 
@@ -101,18 +106,20 @@ class Search:
             )
         history, _ = iterate(problem, steps, min(max_iter, self.max_iter), 0.0, (), callback)
         self.budget -= len(history) * cost
-        penalty, handicap = torch.zeros_like(problem.count), _HANDICAP * self.data.row_weight
-        if not history:
-            return penalty.cpu() - torch.inf
-        for finding in candidates.diagnose(problem.count, self.data):
-            windfall = finding.windfall.reshape(*penalty.shape, -1)
-            penalty += windfall.sum(-1) + handicap * (windfall > 0).sum(-1)
-        return history[-1] - penalty.cpu()
+        return (history[-1] if history else -torch.inf) - self._penalty(candidates)
 
-    def _tournament(self, candidates: Model, best: Tensor) -> Tensor:
+    def _penalty(self, model: Model) -> Tensor:
+        count = Problem(model, self.data).count
+        penalty, handicap = torch.zeros_like(count), _HANDICAP * self.data.row_weight
+        for finding in model.diagnose(count, self.data):
+            windfall = finding.windfall.reshape(*count.shape, -1)
+            penalty += windfall.sum(-1) + handicap * (windfall > 0).sum(-1)
+        return penalty.cpu()
+
+    def _tournament(self, candidates: Model, best: Tensor, heat: bool = True) -> Tensor:
         """Reduce the candidates to the best of each model, in place; returns its merit."""
         count = candidates.batch_shape[0]
-        heats = [(None, max(2, count // 4))] if count > 2 else []
+        heats = [(None, max(2, count // 4))] if heat and count > 2 else []
         for rival, survivors in [*heats, (best, 1)]:
             merit = self._advance(candidates, rival)
             # The first of near equals wins, so that rounding does not reorder the components.
@@ -128,18 +135,28 @@ class Search:
                 mask = where.view(where.shape + (1,) * (len(own.batch_shape) - where.ndim))
                 own.write(theirs.read()[0], mask.to(own.raw.device))
 
+    def _restarts(self, afresh: bool) -> Model:
+        candidates = self.model.repeated(0, self.restarts, afresh, self.generator)
+        candidates.start_from(self.data, self.sample, self.generator, varied=True)
+        return candidates
+
     def run(self, include_current: bool) -> None:
         """Leave the best start in the model. With `include_current`, its values compete too."""
         model = self.model
-        candidates = model.repeated(0, self.restarts, include_current, self.generator)
-        candidates.start_from(self.data, self.sample, self.generator, varied=True)
+        candidates = self._restarts(afresh=include_current)
         if include_current:
             for own, theirs in zip(model.find(), candidates.find()):
                 theirs.write(torch.cat([own.read()[None], theirs.read()[1:]]))
         best = self._tournament(candidates, torch.tensor(-torch.inf, device="cpu"))
         self._adopt(candidates, torch.ones_like(best, dtype=torch.bool))
+        if self.budget > 0 and self._penalty(model).any():
+            # Collapsing runs lead early, so this time every restart runs to the end.
+            candidates = self._restarts(afresh=True)
+            reached = self._tournament(candidates, best, heat=False)
+            self._adopt(candidates, reached > best + self.same)
+            best = torch.maximum(best, reached)
         # With two components a move is only one more restart.
-        if not isinstance(model, Mixture) or model.n_components < 3 or self.max_iter < _FINAL:
+        if not isinstance(model, Mixture) or model.n_components < 3 or self.max_iter < 10 * _HEAT:
             return
         if model.batch_shape.numel() * model.n_latent * len(self.sample) > _MOVE_NUMBERS:
             return

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..data import Data, Dataset, Rows, column_spread
 from ..families import Normal
+from ..kmeans import Metric
 from ..mixture import Mixture
 from ..model import Model
 from .options import Options
@@ -18,6 +19,8 @@ _ROWS_PER_COMPONENT = 64
 _ROWS_PER_PARAMETER = 4
 # Beyond this, rows times components times columns, a simpler model does the search.
 _SEARCHED_NUMBERS = 1 << 23
+# A stray lies this many times farther out than any sampled row.
+_STRAY, _MOST_STRAYS = 2, 256
 # Bounds the sample's memory, and that of its weights in a batch of models.
 _SAMPLED_NUMBERS = 1 << 21
 
@@ -26,6 +29,28 @@ def _sample_size(model: Model, rows_needed: int) -> int:
     wanted = max(_FEWEST_SAMPLED, rows_needed, _ROWS_PER_COMPONENT * model.n_latent)
     room = _SAMPLED_NUMBERS // max(model.n_features, 4 * model.batch_shape.numel())
     return max(min(wanted, room), 8 * model.n_latent, 512)
+
+
+def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
+    """Add the rows that lie far outside the sample, at the weight that they have in the whole."""
+
+    def points(rows: Rows) -> Rows:
+        return Rows(model.embed(rows.x), None, rows.plan)
+
+    drawn = points(sample)
+    metric, centre = Metric.of(drawn, torch.Size(), False), drawn.x.double().mean(0, keepdim=True)
+    limit, strays = _STRAY**2 * metric.closeness(drawn, centre).min(), sample[:0]
+    for block in data:
+        for rows in block.chunks(drawn.x.shape[1] // 16):
+            far = (metric.closeness(points(rows), centre)[0] < limit).nonzero()[:, 0]
+            if len(far):
+                strays = Rows.join([strays, rows[far]])
+                order = metric.closeness(points(strays), centre)[0].argsort()
+                strays = strays[order[:_MOST_STRAYS]]
+    if not len(strays):
+        return sample
+    weights = strays.weights() * len(sample) / data.n_weighted
+    return Rows.join([sample, Rows(strays.x, weights, sample.plan)])
 
 
 def _centres(
@@ -67,6 +92,8 @@ def start(model: Model, data: Dataset, options: Options, searches: bool) -> None
     rows_needed = min(data.n_weighted, _ROWS_PER_PARAMETER * per_model)
     small = rows_needed * model.n_latent * model.n_features <= _SEARCHED_NUMBERS
     sample = data.sample(_sample_size(model, rows_needed if small else 0), generator)
+    if model.n_latent > 1 and len(sample) < data.n_weighted:
+        sample = _with_strays(model, data, sample)
     centres = None
     if asked:
         if not fresh:

@@ -29,6 +29,8 @@ class Stopping:
 
     def __init__(self, problem: Problem, tol: float) -> None:
         self.tol, self.fell = tol, False
+        # The first step may fall, from a start that lies below the variance floor.
+        self.may_fall = int(problem.below_floors())
         self.history: list[np.ndarray] = []
         self.settled = np.zeros(problem.size, bool)
         self.unit = problem.data.n * problem.model.n_features
@@ -50,8 +52,7 @@ class Stopping:
         history, scale = self.history, np.abs(objective) + self.unit
         history.append(objective)
         n_iter = len(history) - 1
-        # The first step may fall, from a start that lies below the variance floor.
-        if monotone and n_iter > 1:
+        if monotone and n_iter > self.may_fall:
             self.fell |= bool((objective < history[-2] - self.fault * scale).any())
         if not self.tol or not n_iter:
             return None

@@ -81,8 +81,9 @@ def add_diagonal(
                     top = tl.max(tile, 1)
                     share = tl.exp(tile - top[:, None])
                     mass = tl.sum(share, 1)
-                    tl.store(peak + model * n + rows, top, live & (begin == 0))
-                    tl.store(masses + model * n + rows, mass, live & (begin == 0))
+                    if begin == 0:
+                        tl.store(peak + model * n + rows, top, live)
+                        tl.store(masses + model * n + rows, mass, live)
                 else:
                     top = tl.load(peak + model * n + rows, live, 0.0)
                     share = tl.exp(tl.minimum(tile - top[:, None], 0.0))
@@ -105,7 +106,8 @@ def add_diagonal(
                 linear, square = linear + by_one.to(tl.float64), square + by_two.to(tl.float64)
         out = sums + (program * k + components) * (1 + 2 * d)
         inside = real[:, None] & (columns < d)[None, :]
-        tl.store(out, count, real & (begin == 0))
+        if begin == 0:
+            tl.store(out, count, real)
         tl.store(out[:, None] + 1 + columns[None, :], linear, inside)
         tl.store(out[:, None] + 1 + d + columns[None, :], square, inside)
 
@@ -169,7 +171,8 @@ def add_full(
             square += product(tl.trans(weighted), y).to(tl.float64)
         out, i, j = sums + program * (d + 1) * d, top + tl.arange(0, BD), left + tl.arange(0, BD)
         tl.store(out + i[:, None] * d + j[None, :], square, (i < d)[:, None] & (j < d)[None, :])
-        tl.store(out + d * d + i, linear, (i < d) & (left == 0))
+        if left == 0:
+            tl.store(out + d * d + i, linear, i < d)
 
 
 @triton.jit

@@ -4,16 +4,12 @@ Products run on tensor cores as three TF32 terms, which is float32's accuracy. O
 rows and the parameters are 64-bit.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
+from triton.language import tensor as Tile
 
 # How a kernel scores: by centring on each mean, by expanding the square, or with a full whitener.
 CENTRED, EXPANDED, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-
-# A block of values or of pointers.
-Tile = Any
 
 
 @triton.jit
