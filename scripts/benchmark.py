@@ -5,7 +5,7 @@ Install the `benchmark` extra, and run it on an idle machine: python scripts/ben
 
 import argparse
 
-from bench import backward, iteration
+from bench import backward, defaults, iteration, resources
 from bench.libraries import RUNNERS
 
 
@@ -14,6 +14,11 @@ def main() -> None:
     sections = {
         "iteration": lambda: iteration.report(args.peers, [iteration.CASES[i] for i in args.cases]),
         "backward": backward.report,
+        "optima": defaults.report_optima,
+        "planted": defaults.report_planted,
+        "passes": defaults.report_passes,
+        "large": defaults.report_large,
+        "resources": resources.report,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))

@@ -1,7 +1,6 @@
 import os
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 
@@ -40,4 +39,5 @@ def reference():
     folder = os.environ.get("TORCHEM_REFERENCE_DATA")
     if not folder:
         pytest.skip("TORCHEM_REFERENCE_DATA is not set")
+    pd = pytest.importorskip("pandas")
     return lambda name: pd.read_csv(Path(folder) / f"{name}.csv").select_dtypes("number")

@@ -118,6 +118,12 @@ def test_a_fresh_batch_fits_each_model(it):
     assert batch.sample(5).shape == (5, 2, it.x.shape[1])
 
 
+def test_values_are_the_fixed_point_of_their_own_statistics(it):
+    model, own = it.nearby(), it.truth.as_statistics(it.truth.e_step(it.x))
+    model.m_step(own)
+    assert_close(values(model), values(it.truth))
+
+
 def test_saving_and_copying_keep_the_scores(it):
     model, file = it.fresh(), io.BytesIO()
     first = te.em(model, it.x)

@@ -199,6 +199,12 @@ def test_steps_on_minibatches_approach_the_optimum(gradient, optimum):
     assert_close(values(trainer.model), before, atol=0, rtol=0)
 
 
+def test_a_step_on_one_row_does_not_erase_a_fitted_model():
+    model = te.GaussianMixture(weights=[0.5, 0.5], means=[[0.0], [100.0]], covariances=1.0)
+    te.GEMTrainer(model).step([0.5])
+    assert model.weights[1] > 0.1 and model.covariances.min() > 0.3
+
+
 def test_free_energy_takes_any_posterior():
     model, logits = started().double(), torch.randn(len(X), 2, requires_grad=True)
     best = te.free_energy(model, X, model.posterior(X))

@@ -186,7 +186,7 @@ def test_a_float32_model_refuses_what_it_cannot_resolve(x):
         te.em(te.GaussianMixture(2, 2, dtype=torch.float32), x)
 
 
-@pytest.mark.parametrize("scale", [1e-30, 1e30])
+@pytest.mark.parametrize("scale", [1e-60, 1e60])
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_the_scale_of_the_weights_does_not_matter(scale, backend):
     models = [te.GaussianMixture(2, 2) for _ in range(2)]

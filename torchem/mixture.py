@@ -170,6 +170,10 @@ class Mixture(Model):
     def statistics(self, rows: Rows, shares: Tensor) -> Any:
         return self.expect(rows, shares)[1]
 
+    def expected_statistics(self, count: Tensor) -> Any:
+        counts = self.mixing.expected_statistics(count)
+        return counts, self.components.expected_statistics(counts.squeeze(-2))
+
     def maximize(self, sums: Any, request: Request) -> None:
         self.mixing.maximize(sums[0], request)
         self.components.maximize(sums[1], request)

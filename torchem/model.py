@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -151,6 +151,11 @@ class Model(nn.Module):
             statistics.sums,
             Request.of(slots, statistics.spread(), statistics.n.where(sound, torch.inf)),
         )
+
+    @torch.no_grad()
+    def as_statistics(self, like: Statistics) -> Statistics:
+        """The current values as statistics of the same weight as `like`, to blend with it."""
+        return replace(like, sums=self.expected_statistics(like.n.expand(self.batch_shape)))
 
     def freeze(self: M, *paths: str) -> M:
         """Hold parameters under every trainer, by path: `"components.mean"`. No path holds all."""
@@ -318,6 +323,14 @@ class Model(nn.Module):
 
     def statistics(self, rows: Rows, shares: Tensor) -> Any:
         """Sums that add, for rows with weights `(*batch, n)`: tensors, `Moments` or tuples."""
+        return ()
+
+    def expected_statistics(self, count: Tensor) -> Any:
+        """The mean of `statistics` over `count` draws from each model: its values as sums."""
+        if self.closed_form_slots():
+            raise NotImplementedError(
+                f"{type(self).__name__} does not define expected_statistics()."
+            )
         return ()
 
     def maximize(self, sums: Any, request: Request) -> None:

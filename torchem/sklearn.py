@@ -25,7 +25,7 @@ from .fitting.driver import run
 from .fitting.methods import accelerated_em
 from .fitting.problem import Problem, Step
 from .model import Request
-from .statistics import Moments, Statistics
+from .statistics import Moments
 
 __all__ = ["GaussianMixture", "from_sklearn", "to_sklearn"]
 
@@ -278,13 +278,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return self
         rate = (n / (self.n_samples_seen_ + n)) ** _FORGETTING
         fresh.sums = fresh.sums[0], _regularized(fresh.sums[1], self.reg_covar or 0.0)
-        with torch.no_grad():  # the parameters are the statistics of all earlier rows
-            count = model.mixing.slots["probs"]() * n
-            earlier = count, model.components.expected_moments(count.squeeze(-2))
-        model.m_step(
-            rate * fresh
-            + (1 - rate) * Statistics(fresh.log_likelihood, fresh.n, fresh.sharpness, earlier)
-        )
+        model.m_step(rate * fresh + (1 - rate) * model.as_statistics(fresh))
         self.n_samples_seen_, self.n_iter_ = self.n_samples_seen_ + n, self.n_iter_ + 1
         self.lower_bound_ = float(fresh.log_likelihood) / n
         self.lower_bounds_ = [*self.lower_bounds_, self.lower_bound_]

@@ -33,8 +33,10 @@ def _precisions(covariances: np.ndarray, kind: str) -> np.ndarray:
     return ((inverse + inverse.swapaxes(1, 2)) / 2).astype(covariances.dtype)
 
 
-def run_torchem(x: Any, start: Values, kind: str, iterations: int, **options: Any) -> Values:
-    model = model_of(start, kind)
+def run_torchem(
+    x: Any, start: Values, kind: str, iterations: int, device: Any = None, **options: Any
+) -> Values:
+    model = model_of(start, kind, device=device)
     te.em(model, x, accelerate=False, max_iter=iterations, tol=0, progress=False, **options)
     return values_of(model)
 

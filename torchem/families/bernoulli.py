@@ -78,6 +78,10 @@ class Bernoulli(Family):
         x = rows.x.double()
         return shares @ x, shares @ (1 - x)
 
+    def expected_statistics(self, count: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.slots["probs"].read()
+        return count[..., None] * logits.sigmoid(), count[..., None] * (-logits).sigmoid()
+
     def maximize(self, sums: tuple[Tensor, Tensor], request: Request) -> None:
         slot, (ones, zeros) = self.slots["probs"], sums
         if slot in request.slots:

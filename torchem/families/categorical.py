@@ -103,6 +103,9 @@ class Categorical(Family):
         counts.index_add_(-1, self._cells(rows.x).flatten(), each)
         return counts.unflatten(-1, (self.n_features, self.n_categories))
 
+    def expected_statistics(self, count: Tensor) -> Tensor:
+        return count[..., None, None] * self.slots["probs"]()
+
     def maximize(self, sums: Tensor, request: Request) -> None:
         slot = self.slots["probs"]
         if slot in request.slots:

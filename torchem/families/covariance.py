@@ -16,7 +16,7 @@ from ..parameters import (
     Variances,
 )
 
-__all__ = ["STRUCTURES", "Structure"]
+__all__ = ["STRUCTURES", "OneByOne", "Structure"]
 
 
 class Structure:
@@ -146,6 +146,18 @@ class Full(Structure):
     ) -> tuple[Information, Information]:
         whitener = self.constraint.whitener(raw)
         return OfMean(whitener, count), OfWhitener(whitener, pooled[..., None])
+
+
+class OneByOne(Structure):
+    """A full covariance of one column, which needs no linear algebra."""
+
+    ndim = 2
+
+    def from_user(self, value: Tensor, d: int) -> Tensor:
+        return _FULL.from_user(value, d)[..., 0]
+
+    def to_user(self, value: Tensor) -> Tensor:
+        return value[..., None]
 
 
 _FULL, _DIAGONAL, _SPHERICAL = Full(), Structure(), Spherical()

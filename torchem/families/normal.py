@@ -13,7 +13,7 @@ from ..numerics import may_hold
 from ..parameters import Constraint, Device, Information, Placement, Slot, as_value
 from ..statistics import Moments
 from .base import Family, Shape, check, resolve_batch, resolve_size
-from .covariance import STRUCTURES
+from .covariance import STRUCTURES, OneByOne
 
 __all__ = ["Normal"]
 
@@ -60,6 +60,8 @@ class Normal(Family):
         mean_shape = () if mean is None else mean.shape
         columns = () if covariance is None or not structure.ndim else covariance.shape[-1:]
         d = resolve_size("n_features", n_features, *mean_shape[-1:], *columns)
+        if structure.full and d == 1:
+            structure = OneByOne()
         event, raw = structure.event_shape(d), None
         if covariance is not None:
             raw = check(structure.constraint, structure.from_user(covariance, d), "covariance")
@@ -145,8 +147,7 @@ class Normal(Family):
             moments = plain.moments(rows.x, shares, origin, self.structure.full)
         return moments if self.batch_shape else moments.map(lambda part: part[0])
 
-    def expected_moments(self, count: Tensor) -> Moments:
-        """The statistics that `count` rows from each model have on average."""
+    def expected_statistics(self, count: Tensor) -> Moments:
         mean, covariance = self.slots["mean"].read(), self.slots["covariance"]()
         rows = count.unsqueeze(-1).expand_as(mean)
         second = covariance * (rows.unsqueeze(-1) if self.structure.full else rows)

@@ -60,6 +60,9 @@ class Poisson(Family):
     def statistics(self, rows: Rows, shares: Tensor) -> tuple[Tensor, Tensor]:
         return shares.sum(-1), shares @ rows.x.double()
 
+    def expected_statistics(self, count: Tensor) -> tuple[Tensor, Tensor]:
+        return count, count.unsqueeze(-1) * self.slots["rate"]()
+
     def maximize(self, sums: tuple[Tensor, Tensor], request: Request) -> None:
         slot, (count, total) = self.slots["rate"], sums
         if slot in request.slots:

@@ -45,16 +45,17 @@ def check_model(model: Model) -> None:
 
 @contextmanager
 def prepared(
-    model: Model, source: Source, plan: Plan
+    model: Model, source: Source, plan: Plan, whole: bool = True
 ) -> Iterator[tuple[Dataset, Callable[[], None]]]:
     """Check the data and move a fresh model to it.
 
     Gives the data and a function that commits: an exception before that undoes every change.
+    `whole` is False for one batch of many, unless it has to start the model.
     """
     slots, home = model.find(), (model.dtype, model.device)
     follows = all(slot.follows_data for slot in slots)
     data = Dataset(source, model.unsupported, None if follows else home, plan)
-    if model.n_latent > max(data.n, data.n_weighted):
+    if whole and model.n_latent > max(data.n, data.n_weighted):
         raise ValueError(
             f"The model has {model.n_latent} components, but the data has only {data.n_weighted} "
             "rows. Use fewer components or more rows."

@@ -24,7 +24,7 @@ from .start import start
 
 __all__ = ["GEMTrainer"]
 
-# Step t's statistics enter the running ones with weight t to the minus this.
+# Step t's statistics enter the running ones with weight t + 1 to the minus this.
 _FORGETTING = 0.6
 _DEFAULT_LEARNING_RATE = 0.01
 
@@ -86,8 +86,8 @@ class GEMTrainer:
     def step(self, batch: Any, *, sample_weight: Any = None, fields: Fields = None) -> Tensor:
         """One update from one batch; returns its mean log-likelihood before the update.
 
-        Closed-form parameters follow a running average of the batches' statistics. The first
-        batch starts a fresh model. Without an optimizer, gradient steps use Adam.
+        Closed-form parameters follow a running average of their values and the batches'
+        statistics. The first batch starts a fresh model. Without an optimizer, gradient steps use Adam.
         """
         model = self.model
         if sample_weight is not None:
@@ -97,7 +97,8 @@ class GEMTrainer:
             return Source([batch], None, fields, model.n_features)
 
         if not self.n_steps:
-            with prepared(model, source(), Plan()) as (data, commit):
+            starts = any(slot.is_placeholder for slot in model.find())
+            with prepared(model, source(), Plan(), whole=starts) as (data, commit):
                 start(model, data, Options(), searches=False)
                 commit()
         fresh = model.e_step(batch, fields=fields)
@@ -105,12 +106,9 @@ class GEMTrainer:
             home = model.dtype, model.device
             refuse_impossible_rows(model, Dataset(source(), model.unsupported, home, Plan()))
         self.n_steps += 1
-        running = fresh
-        if self._running is not None:
-            rate = self.n_steps**-_FORGETTING
-            running = ((1 - rate) * self._running + rate * fresh).unless(
-                ~fresh.usable(), self._running
-            )
+        earlier = self._running or model.as_statistics(fresh)
+        rate = (self.n_steps + 1) ** -_FORGETTING
+        running = ((1 - rate) * earlier + rate * fresh).unless(~fresh.usable(), earlier)
         closed, others = self._split()
         model.m_step(running, only=closed)
         self._running = running

@@ -65,7 +65,6 @@ class Stopping:
             if n_iter >= 6 * _WINDOW:
                 remaining = np.minimum(remaining, self.remaining(min(n_iter // 4, 100)))
             self.settled |= (remaining < self.tol) & (expected < self.tol)
-        if monotone and n_iter > 3 * _WINDOW:  # only rounding lets it slip back or circle
-            gain = objective - history[-3 * _WINDOW - 1]
-            self.settled |= (gain < 0) | ((gain == 0) & (expected < self.tol))
+        if monotone and n_iter > 6 * _WINDOW:  # only rounding lets it slip back or circle
+            self.settled |= objective <= history[-6 * _WINDOW - 1]
         return "converged" if self.settled.all() else None

@@ -6,13 +6,14 @@ A backend is a module with `scores`, `log_sum`, `posterior`, `nearest`, `statist
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..numerics import log_sum_exp, normalize
+from ..numerics import log_sum_exp, may_hold, normalize
 from ..statistics import Moments
 from . import plain
 from .chunks import chunk_size
@@ -126,9 +127,20 @@ class Fused:
 
     def expect(self, weight: Tensor | None, plan: Plan) -> tuple[Tensor, Moments] | None:
         """The weighted total of the log-sums and the posterior moments; None on overflow."""
-        total, moments = self.backend.statistics(self.x, self.gaussians, plan, weight=weight)
+        total, moments = self._statistics(plan, "weight", weight)
         return None if _overflowed(total) else (total, moments)
 
     def moments(self, shares: Tensor, plan: Plan) -> Moments:
         """The moments under given weights `(*batch, K, n)`."""
-        return self.backend.statistics(self.x, self.gaussians, plan, shares=shares)[1]
+        return self._statistics(plan, "shares", shares)[1]
+
+    def _statistics(self, plan: Plan, name: str, weights: Tensor | None) -> tuple[Tensor, Moments]:
+        """Weights of any scale, brought into float32's range and back."""
+        run = partial(self.backend.statistics, self.x, self.gaussians, plan)
+        if weights is None:
+            return run()
+        scale = weights.amax().double().clamp_min(1e-300)
+        if not may_hold(scale.log().abs() > 10):
+            return run(**{name: weights})
+        total, moments = run(**{name: weights.double() / scale})
+        return total * scale, moments * scale

@@ -3,6 +3,10 @@
 Arrays are flat and contiguous. An empty array stands for an argument that is not wanted.
 """
 
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -28,7 +32,17 @@ SCORES, LOG_SUM, POSTERIOR, NEAREST = range(4)
 # Elements between buffers, so that their starts fall in different cache sets.
 GAP = 16
 
-entry = numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)
+# Numba checks only this file for changes, so the cached name also carries those that it calls.
+_SOURCES = (Path(__file__).with_name(name).read_bytes() for name in ("simd.py", "tiles.py"))
+_DIGEST = zlib.crc32(b"".join(_SOURCES))
+
+
+def entry(function: Callable[..., None]) -> Any:
+    function.__qualname__ += f"_{_DIGEST:x}"
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):  # no folder is writable
+        compiled.enable_caching()
+    return compiled
 
 
 @entry

@@ -7,21 +7,23 @@ accumulators. Loads and stores convert between float32 and float64.
 
 import math
 import operator
+import platform
 from collections.abc import Callable
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
-    _FEATURES = binding.get_host_cpu_features().flatten()
+    _FEATURES = codegen.get_host_cpu_features()
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 # AVX-512 and NEON have 32 registers; AVX2 and SSE have 16.
-WIDE_BYTES = REGISTER_BYTES * (4 if "+avx512f" in _FEATURES or "+neon" in _FEATURES else 2)
+WIDE_BYTES = REGISTER_BYTES * (4 if "+avx512f" in _FEATURES or _ARM else 2)
 
 # By bit width: exp returns 0 below this, so that products with it are not denormal.
 _SMALLEST_EXPONENT = {32: -60.0, 64: -600.0}
