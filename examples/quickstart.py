@@ -41,7 +41,6 @@ print(f"{len(train):,} patches: {fit.status} after {fit.n_iter} iterations and {
 
 normal = te.Normal(n_features=64)
 te.em(normal, train)
-print(
-    f"Held-out log-likelihood a patch: {gmm(test).mean():.1f} (one normal: {normal(test).mean():.1f})"
-)
+ours, baseline = gmm(test).mean(), normal(test).mean()
+print(f"Held-out log-likelihood a patch: {ours:.1f} (one normal: {baseline:.1f})")
 print(f"Curves: tensorboard --logdir {args.log_dir}")

@@ -12,7 +12,7 @@ import torchem as te
 from torchem.kernels import gpu
 from torchem.kernels.gpu.launch import TILING
 
-# Consumer cards have less than the 163 and 227 KB of sm_80 and sm_90, and the kernels fit those too.
+# What consumer cards have; sm_80 and sm_90 have 163 and 227 KB.
 SHARED_BYTES = 99 * 1024
 TYPES = {torch.float16: "fp16", torch.float32: "fp32", torch.float64: "fp64", torch.int32: "i32"}
 compiled = {}

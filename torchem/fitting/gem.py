@@ -24,8 +24,10 @@ from .start import start
 
 __all__ = ["GEMTrainer"]
 
-# Step t's statistics enter the running ones with weight t + 1 to the minus this.
+# Step t's statistics enter the running ones with weight t to the minus this.
 _FORGETTING = 0.6
+# A model that comes with values counts as this many steps already taken.
+_TRUSTED_STEPS = 10
 _DEFAULT_LEARNING_RATE = 0.01
 
 
@@ -59,7 +61,7 @@ class GEMTrainer:
         self.model, self.log_dir = model, log_dir
         self._chosen = model.find(*paths) if paths else []
         self.optimizer = build(optimizer, self._split()[1])
-        self.n_steps = 0
+        self.n_steps = self._head_start = 0
         self._running: Statistics | None = None
         self._stepper = self.optimizer
         self._writer: Any = None
@@ -87,7 +89,7 @@ class GEMTrainer:
         """One update from one batch; returns its mean log-likelihood before the update.
 
         Closed-form parameters follow a running average of their values and the batches'
-        statistics. The first batch starts a fresh model. Without an optimizer, gradient steps use Adam.
+        statistics. The first batch starts a fresh model. Gradient steps default to Adam.
         """
         model = self.model
         if sample_weight is not None:
@@ -98,6 +100,7 @@ class GEMTrainer:
 
         if not self.n_steps:
             starts = any(slot.is_placeholder for slot in model.find())
+            self._head_start = 1 if starts else _TRUSTED_STEPS
             with prepared(model, source(), Plan(), whole=starts) as (data, commit):
                 start(model, data, Options(), searches=False)
                 commit()
@@ -107,7 +110,7 @@ class GEMTrainer:
             refuse_impossible_rows(model, Dataset(source(), model.unsupported, home, Plan()))
         self.n_steps += 1
         earlier = self._running or model.as_statistics(fresh)
-        rate = (self.n_steps + 1) ** -_FORGETTING
+        rate = (self.n_steps + self._head_start) ** -_FORGETTING
         running = ((1 - rate) * earlier + rate * fresh).unless(~fresh.usable(), earlier)
         closed, others = self._split()
         model.m_step(running, only=closed)
