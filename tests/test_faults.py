@@ -195,6 +195,16 @@ def test_a_narrow_cluster_inside_a_wide_one_is_not_floored():
     assert_right(model, x, "full")
 
 
+@pytest.mark.parametrize(("k", "distance"), [(12, 1e4), (100, 1e4), (40, 1e9)])
+def test_unit_variances_survive_among_many_distant_clusters(kind, k, distance):
+    rng, y = np.random.default_rng(0), np.arange(40 * k) % k
+    x = rng.normal(size=(len(y), 2)) + distance * rng.normal(size=(k, 2))[y]
+    x = x.astype(np.float32 if distance < 1e5 else np.float64)
+    model = te.GaussianMixture(k, 2, kind)
+    te.em(model, x)
+    assert_right(model, x, kind, y)
+
+
 def test_an_empty_component_is_reported_under_frozen_weights():
     model = te.GaussianMixture(means=[[0.0] * 3, [8.0] * 3, [500.0] * 3]).freeze("weights")
     with pytest.warns(te.FitWarning, match="Component 2 is empty"):

@@ -1,6 +1,7 @@
 """One EM iteration beside the fastest peer."""
 
 import warnings
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, NamedTuple
 
 import torch
@@ -70,11 +71,19 @@ def report(peers: list[str], cases: list[Case]) -> None:
     print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads\n")
     results: dict[tuple[Case, str], dict[str, tuple[float, float]]] = {}
 
+    killed: set[tuple[str, Case]] = set()
+
     def contends(library: str, case: Case) -> bool:
         times = {
             name: r[0] for name, r in results[case, datasets.KINDS[-1]].items() if name in peers
         }
-        return library not in times or times[library] < _OUT_OF_REACH * min(times.values())
+        if (library, case) in killed:
+            return False
+        return (
+            case.n <= 1000
+            or library not in times
+            or times[library] < _OUT_OF_REACH * min(times.values())
+        )
 
     for kinds in (datasets.KINDS[-1:], datasets.KINDS[:-1]):
         for library in ["torchem", *peers]:
@@ -82,6 +91,8 @@ def report(peers: list[str], cases: list[Case]) -> None:
             calls = [(library, case, data) for case in chosen for data in kinds]
             for call, result in zip(calls, isolated(measure, calls, library in peers)):
                 row = results.setdefault(call[1:], {})
+                if isinstance(result, BrokenProcessPool):
+                    killed.add(call[:2])
                 if isinstance(result, BaseException):
                     print(f"{library} failed on {call[1]}, {call[2]}: {str(result)[:80]!r}")
                 else:

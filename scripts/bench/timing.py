@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 from unittest import mock
@@ -14,6 +14,7 @@ import torch
 
 # Without these, peers spend much of their time on page faults.
 _PEERS_BEST = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "100000000000"}
+_LONGEST_CALL = 150
 
 
 def fastest(function: Callable[[], Any], seconds: float = 1.5, fewest: int = 2) -> float:
@@ -50,6 +51,9 @@ def isolated(function: Callable[..., Any], calls: Iterable[tuple], peer: bool) -
         with mock.patch.dict(os.environ, environment | (_PEERS_BEST if peer else {}), clear=True):
             pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
             future = pool.submit(function, *arguments)
+        if not wait([future], _LONGEST_CALL).done:  # JAX can deadlock on two cores
+            for worker in multiprocessing.active_children():
+                worker.kill()
         if isinstance(future.exception(), BrokenProcessPool):
             pool = None
         yield future.exception() or future.result()

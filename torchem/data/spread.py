@@ -15,7 +15,8 @@ def column_spread(rows: Rows) -> Tensor:
     """About one standard deviation of the densest cluster, `(D,)`; 0 for a constant column.
 
     It is the narrowest interval that holds an eighth of the distinct values, scaled up to all of
-    them. Repeats do not count, so weights equal repeated rows. Never reads from the device.
+    them; or, where clusters are smaller than that, what the small gaps between neighbours imply.
+    Repeats do not count, so weights equal repeated rows. Never reads from the device.
     """
     rows = rows[:: max(1, -(-len(rows) // SPREAD_ROWS))]
     x = rows.x.detach().T.to(torch.float64, memory_format=torch.contiguous_format)
@@ -24,10 +25,16 @@ def column_spread(rows: Rows) -> Tensor:
     if rows.weight is not None:
         x = x.where(rows.weight > 0, torch.inf)
     x = x.sort().values
-    rank = torch.nn.functional.pad((x.diff() > 0).cumsum(1), (1, 0))
+    steps = x.diff()
+    rank = torch.nn.functional.pad((steps > 0).cumsum(1), (1, 0))
     gaps = rank.where(x < torch.inf, 0).amax(1, keepdim=True)
     window = (gaps // _WINDOWS).clamp_min(1)
     end = torch.searchsorted(rank, rank + window).clamp_max(len(rows) - 1)
     widths = (x.gather(1, end) - x).where(rank + window <= gaps, torch.inf)
-    # 0.45 makes it the standard deviation of a large normal sample.
-    return (0.45 * widths.amin(1) * (gaps / window)[:, 0]).nan_to_num(0.0, 0.0)
+    # Values that differ only by rounding are not neighbours.
+    rounding = 16 * (2.0**-52 if rows.x.dtype == torch.float64 else 2.0**-23) * x[:, 1:].abs()
+    steps = steps.where(steps > rounding, torch.inf).sort().values
+    small = steps.gather(1, (steps < torch.inf).sum(1, keepdim=True) // _WINDOWS)
+    # For a large normal sample the first is its standard deviation, and the second three of them.
+    spread = gaps * torch.minimum(0.45 * widths.amin(1, keepdim=True) / window, 6 * small)
+    return spread[:, 0].nan_to_num(0.0, 0.0)

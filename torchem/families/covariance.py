@@ -121,7 +121,7 @@ class Full(Structure):
         # A ridge below rounding keeps the regressions on collinear columns bounded.
         root_d = math.sqrt(squares.shape[-1])
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        diagonal.add_(squares, alpha=4e-15 * root_d).add_(floor, alpha=1e3 * eps)
+        diagonal.add_(squares, alpha=4e-15 * root_d).add_(floor, alpha=1e5 * eps)
         factor, failed = torch.linalg.cholesky_ex(covariance, upper=True)
         if may_hold(failed):
             diagonal.add_(squares, alpha=2e-6 * root_d).add_(floor)

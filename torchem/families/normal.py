@@ -18,7 +18,7 @@ from .covariance import STRUCTURES, OneByOne
 __all__ = ["Normal"]
 
 # The least variance, as a share of the squared spread of its column.
-_FLOOR = 1e-6
+_FLOOR = 1e-8
 # A component is nearly singular when few rows give it this share of the pooled variance.
 _SINGULAR = 1e-3
 _FEW_ROWS_PER_FEATURE = 3

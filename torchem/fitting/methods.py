@@ -107,8 +107,9 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
             point, safe, slope = trial, beyond, new_slope
         length = (length * torch.where(accepted, 2.0, 0.25)).clamp_max(1.0)
         rejections = (rejections + 1).masked_fill(accepted, 0.0)
-        if mixed:
-            newton.forget(rejections >= _PATIENCE)
+        # A gain of a nat a row comes from too far off to tell anything of the curvature here.
+        if may_hold(stale := (rejections >= _PATIENCE) | (gain > problem.data.n)):
+            newton.forget(stale)
 
 
 @torch.no_grad()

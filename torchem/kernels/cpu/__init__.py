@@ -16,8 +16,10 @@ from .tiles import STAGED_ROWS
 __all__ = ["gradients", "log_sum", "nearest", "posterior", "scores", "statistics"]
 
 # A block of rows and its responsibilities should stay in the second-level cache.
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 1 << 20
 _BLOCK_ROWS = 512
+# Means within this many standard deviations of one origin lose at most a digit of the sums.
+_OVERLAP, _DENSE_WITH_ONE_ORIGIN = 3.0, 0.35
 # float32 products resolve a direction whose variance is this share of the squares summed.
 _RESOLUTION = 2e-5
 
@@ -103,6 +105,12 @@ def _accumulate(
     origin, full = gaussians.mean.to(x.dtype), gaussians.full
     shape, k = origin.shape[:-1], origin.shape[-2]
     width, lanes = WIDE_BYTES // x.element_size(), REGISTER_BYTES // dtype.itemsize
+    # Diagonal components that overlap can share an origin, which halves the work for each row.
+    one_origin = False
+    if not full and k >= 4 and d >= lanes and shares is None:
+        centre = gaussians.mean.mean(-2, keepdim=True)
+        one_origin = bool(((gaussians.mean - centre) * gaussians.whitener).abs().max() < _OVERLAP)
+        origin = centre.to(x.dtype).expand_as(origin) if one_origin else origin
     padded = -(-d // max(lanes, 8)) * max(lanes, 8)
     block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
     block = max(block // width, 2) * width
@@ -116,7 +124,8 @@ def _accumulate(
         padded,
         block,
         torch.finfo(dtype).eps / 4,
-        _dense_share(d, full, lanes, block),
+        _DENSE_WITH_ONE_ORIGIN if one_origin else _dense_share(d, full, lanes, block),
+        one_origin,
         _flat(x_gradient, x.dtype),
     )
     shapes = shape[:-1], shape, shape, (*shape, padded), (*shape, padded, padded if full else 1)
@@ -157,7 +166,8 @@ def gradients(
     # Squares of deviations in extreme units would leave float32's range.
     low, high = gaussians.whitener.abs().flatten(gaussians.offset.ndim).amax(-1).aminmax()
     dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
-    return _accumulate(x, gaussians, dtype, weight=weight, x_gradient=gradient)[1], gradient
+    moments = _accumulate(x, gaussians, dtype, weight=weight, x_gradient=gradient)[1]
+    return moments if gaussians.full else moments.about(gaussians.mean), gradient
 
 
 def _resolved(moments: Moments) -> bool:

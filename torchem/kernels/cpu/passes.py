@@ -16,6 +16,7 @@ from .tiles import (
     STAGED_ROWS,
     add_chosen_rows,
     add_every_row,
+    add_four_components,
     choose_rows,
     load_tile,
     pull,
@@ -106,7 +107,7 @@ def accumulate(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
     whitener: Array, whitener_stride: int, model_stride: int, offset: Array, full: bool,
     weight: Array, weight_stride: int, given_shares: Array, origin: Array, padded: int,
-    block: int, negligible: float, dense_share: float, x_gradient: Array,
+    block: int, negligible: float, dense_share: float, one_origin: bool, x_gradient: Array,
     log_likelihood: Array, count: Array, mass: Array, first: Array, second: Array,
     scratch: Array, stage: Array, chosen: Array,
 ) -> None:  # fmt: skip
@@ -174,19 +175,27 @@ def accumulate(
                     for lane in range(live):
                         for j in range(d):
                             pointer(x_gradient)[(row + lane) * d + j] += pulled[j * width + lane]
-            for component in range(k if first.size else 0):
+            added = 0
+            for component in range(k):
                 index, share = model * k + component, shares + component * stride
                 signed, unsigned = weigh(share, n_tiles * width, pointer(origin))
                 pointer(count)[index] += signed
                 pointer(mass)[index] += unsigned
+                if component < added:
+                    continue
                 threshold = negligible * pointer(mass)[index] / (begin + size - start)
                 n_chosen = choose_rows(
                     share, n_tiles * width, threshold, int(dense_share * size), pointer(chosen)
                 )
-                centre = pointer(origin) + index * padded
+                centre = pointer(origin) + (model * k if one_origin else index) * padded
                 linear = pointer(first) + index * padded
                 square = pointer(second) + index * moment_size
-                if n_chosen < 0:
+                if n_chosen < 0 and one_origin and component + 4 <= k:
+                    add_four_components(
+                        rows, size, d, share, stride, centre, linear, square, padded
+                    )
+                    added = component + 4
+                elif n_chosen < 0:
                     add_every_row(
                         tiles, tile_stride, n_tiles * width, d, share, centre, full, linear, square,
                         padded,

@@ -218,6 +218,29 @@ def add_chosen_squares(
 
 
 @inner
+def add_four_components(
+    rows: Pointer, n: int, d: int, share: Pointer, stride: int, origin: Pointer,
+    first: Pointer, second: Pointer, padded: int,
+) -> None:  # fmt: skip
+    """Add the diagonal moments of four components that share an origin, and so each square."""
+    zero = narrow_zero(origin)
+    for begin in range(0, n, STAGED_ROWS):
+        for j in range(0, d, lanes(zero)):
+            centre = load(origin + j, zero)
+            l0 = l1 = l2 = l3 = s0 = s1 = s2 = s3 = zero
+            for m in range(begin, min(begin + STAGED_ROWS, n)):
+                z = load(rows + (m * d + j), zero) - centre
+                q = z * z
+                r0, r1 = share[m], share[stride + m]
+                r2, r3 = share[2 * stride + m], share[3 * stride + m]
+                l0, l1, l2, l3 = l0 + z * r0, l1 + z * r1, l2 + z * r2, l3 + z * r3
+                s0, s1, s2, s3 = s0 + q * r0, s1 + q * r1, s2 + q * r2, s3 + q * r3
+            for i, (linear, square) in enumerate(((l0, s0), (l1, s1), (l2, s2), (l3, s3))):
+                add_to(first + (i * padded + j), linear)
+                add_to(second + (i * padded + j), square)
+
+
+@inner
 def add_chosen_rows(
     rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, origin: Pointer, full: bool,
     first: Pointer, second: Pointer, padded: int, stage: Pointer,
