@@ -1,5 +1,6 @@
 """A measure of each column's units that outliers and distant clusters do not inflate."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,11 @@ __all__ = ["SPREAD_ROWS", "column_spread"]
 
 SPREAD_ROWS = 512
 _WINDOWS = 8
+
+
+def _sorted(x: Tensor) -> Tensor:
+    """NumPy's sort is many times faster on the host, where torch's also finds the order."""
+    return torch.from_numpy(np.sort(x.numpy())) if x.is_cpu else x.sort().values
 
 
 def column_spread(rows: Rows) -> Tensor:
@@ -24,7 +30,7 @@ def column_spread(rows: Rows) -> Tensor:
         return x.new_zeros(len(x))
     if rows.weight is not None:
         x = x.where(rows.weight > 0, torch.inf)
-    x = x.sort().values
+    x = _sorted(x)
     steps = x.diff()
     rank = torch.nn.functional.pad((steps > 0).cumsum(1), (1, 0))
     gaps = rank.where(x < torch.inf, 0).amax(1, keepdim=True)
@@ -33,7 +39,7 @@ def column_spread(rows: Rows) -> Tensor:
     widths = (x.gather(1, end) - x).where(rank + window <= gaps, torch.inf)
     # Values that differ only by rounding are not neighbours.
     rounding = 16 * (2.0**-52 if rows.x.dtype == torch.float64 else 2.0**-23) * x[:, 1:].abs()
-    steps = steps.where(steps > rounding, torch.inf).sort().values
+    steps = _sorted(steps.where(steps > rounding, torch.inf))
     small = steps.gather(1, (steps < torch.inf).sum(1, keepdim=True) // _WINDOWS)
     # For a large normal sample the first is its standard deviation, and the second three of them.
     spread = gaps * torch.minimum(0.45 * widths.amin(1, keepdim=True) / window, 6 * small)

@@ -55,7 +55,7 @@ class Structure:
 
     def colour(self, raw: Tensor, index: Tensor, noise: Tensor) -> Tensor:
         """Give standard normal rows the covariances at `index` of the flat batch."""
-        return noise * raw[index].exp()
+        return noise.mul_(raw.exp().to(noise.dtype).index_select(0, index))
 
     def information(
         self, raw: Tensor, d: int, count: Tensor, pooled: Tensor
@@ -134,7 +134,7 @@ class Full(Structure):
 
     def colour(self, raw: Tensor, index: Tensor, noise: Tensor) -> Tensor:
         # One solve for each covariance, since gathering a matrix for each row is D times larger.
-        whiteners = self.constraint.whitener(raw)
+        whiteners = self.constraint.whitener(raw).to(noise.dtype)
         used, counts = index.unique(return_counts=True)
         for which, rows in zip(used.tolist(), index.argsort(stable=True).split(counts.tolist())):
             upper = whiteners[which].T

@@ -128,14 +128,14 @@ class Normal(Family):
         return scores if self.batch_shape else scores[0]
 
     def draw(self, index: Tensor, generator: torch.Generator | None) -> Tensor:
-        mean, slot = (
-            self.slots["mean"].read().reshape(-1, self.n_features),
-            self.slots["covariance"],
-        )
+        dtype, slot = torch.promote_types(self.dtype, torch.float32), self.slots["covariance"]
+        mean = self.slots["mean"].raw.to(dtype).reshape(-1, self.n_features)
         noise = mean.new_empty(len(index), self.n_features).normal_(generator=generator)
         shared_by = len(mean) // slot.batch_shape.numel()
         raw = slot.read().reshape(-1, *slot.event_shape)
-        return mean[index] + self.structure.colour(raw, index // shared_by, noise)
+        return self.structure.colour(raw, index // shared_by, noise).add_(
+            mean.index_select(0, index)
+        )
 
     def statistics(self, rows: Rows, shares: Tensor) -> Moments:
         if not self.batch_shape:

@@ -30,8 +30,9 @@ _STRETCH, _CATCH_UP = 4, 15
 _HANDICAP = 50
 # Optima closer than this, in nats, count as the same.
 _SAME = 0.01
-# In multiply-adds: what any search may spend, and what it may in passes over all the data.
-_BUDGET, _BUDGET_PASSES = 1.5e10, 4
+# In multiply-adds: what a search may spend, or on a sample, where other work is waiting, for each
+# component. It may add a few passes over all the data.
+_BUDGET, _BUDGET_PER_COMPONENT, _BUDGET_PASSES = 1.5e10, 3e8, 5
 # What the torch path spends on each number of its temporaries, in the same units.
 _TORCH_COST = 300
 # Candidates hold this many parameters at most, together, and moves this many responsibilities.
@@ -60,11 +61,12 @@ class Search:
         self.sample = Rows(sample.x, sample.weight, plan)
         self.data = Data([self.sample], float(sample.weights().sum()), len(sample), data.spread)
         self.pass_cost = row_cost * len(sample)
-        self.budget = _BUDGET + _BUDGET_PASSES * row_cost * data.n_weighted
+        whole = len(sample) >= data.n_weighted
+        self.budget = _BUDGET if whole else min(_BUDGET, _BUDGET_PER_COMPONENT * model.n_latent)
+        self.budget += _BUDGET_PASSES * row_cost * data.n_weighted
         self.restarts = options.restarts or self._affordable(_MOST_RESTARTS, self.budget / 2)
         self.affordable = self.budget > 20 * self.pass_cost
         # On a sample, a gain below one nat for each component is noise.
-        whole = len(sample) >= data.n_weighted
         self.same = self.data.row_weight * (_SAME if whole else model.n_latent)
 
     def _affordable(self, most: int, budget: float) -> int:

@@ -121,7 +121,7 @@ class PositiveDefinite(Variances):
     def from_factor(self, factor: Tensor) -> Tensor:
         """The raw form of a lower Cholesky factor."""
         scales = factor.diagonal(dim1=-2, dim2=-1)
-        raw = torch.linalg.solve_triangular(factor, scales.diag_embed(), upper=False, left=False)
+        raw = self.invert(factor).mul_(scales.unsqueeze(-1))
         self.log_scales(raw).copy_(scales.log())
         return raw
 
