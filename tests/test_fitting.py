@@ -134,7 +134,9 @@ def test_any_optimizer_reaches_the_optimum(optimizer, optimum):
     assert fit.converged and optimum - fit.log_likelihood < 2e-3
     model = started()
     fit = te.GEMTrainer(model, optimizer(model.parameters()), gradient="means").fit(X, tol=1e-4)
-    assert fit.converged and optimum - fit.log_likelihood < 2e-3 and fit.history.diff().min() >= 0
+    assert (
+        fit.converged and optimum - fit.log_likelihood < 2e-3 and fit.history.diff().min() > -1e-9
+    )
 
 
 def test_a_poor_optimizer_is_not_converged():

@@ -66,15 +66,17 @@ def _seed(
     trials, batch = 2 + int(math.log(k)), weights.shape[:-1]
     uniforms = torch.rand(k, *batch, trials, generator=generator, dtype=torch.float64, device="cpu")
     uniforms = uniforms.to(weights.device)
-    chosen = [_pick(weights, uniforms[0][..., :1])]
-    closest = metric.closeness(points, points.x[chosen[0]].double())
-    for uniform in uniforms[1:]:
-        candidates = _pick(-weights * closest[..., 0, :].clamp_max(0), uniform)
+    # One array, because small tensors kept between large temporaries would fragment the heap.
+    chosen = weights.new_empty(*batch, k, dtype=torch.long)
+    chosen[..., :1] = _pick(weights, uniforms[0][..., :1])
+    closest = metric.closeness(points, points.x[chosen[..., :1]].double())
+    for index in range(1, k):
+        candidates = _pick(-weights * closest[..., 0, :].clamp_max(0), uniforms[index])
         trial = torch.maximum(metric.closeness(points, points.x[candidates].double()), closest)
         best = (trial.double() @ weights[..., None]).argmax(-2)
-        chosen.append(candidates.gather(-1, best))
+        chosen[..., index : index + 1] = candidates.gather(-1, best)
         closest = trial.gather(-2, best[..., None].expand_as(closest))
-    return points.x[torch.cat(chosen, -1)].double()
+    return points.x[chosen].double()
 
 
 def kmeans(points: Rows, weights: Tensor, k: int, metric: Metric, start: Start) -> Tensor:

@@ -68,7 +68,7 @@ def _real_sets() -> Iterator[tuple[str, np.ndarray, int, str, float | None]]:
 
 
 def report_optima() -> None:
-    """Where no optimum is published, it is the best of all these fits."""
+    """Where no optimum is published, it is the best healthy one of all these fits."""
     sets = list(_real_sets())
     calls = [(x, k, kind, seed) for _, x, k, kind, _ in sets for seed in range(_SEEDS)]
     runs = [_fits(calls, peer) for peer in (None, {}, _CAREFUL)]
@@ -80,7 +80,11 @@ def report_optima() -> None:
         totals = len(x) * np.array(
             [[mean_log_likelihood(x, v, kind) for _, v in run] for run in mine]
         )
-        best = known or totals.max()
+        # A component on no more rows than columns is a spike, not an optimum.
+        healthy = np.array(
+            [[len(x) * v[0].min() > x.shape[1] + 0.5 for _, v in run] for run in mine]
+        )
+        best = known or totals[healthy].max()
         cells = (
             f"{(abs(found - best) < 0.01).sum()} in {np.median([t for t, _ in run]) * 1e3:.0f} ms"
             for found, run in zip(totals, mine)

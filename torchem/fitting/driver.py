@@ -24,7 +24,7 @@ from .stopping import default_tolerance
 __all__ = ["check_model", "fit", "prepared", "refuse_impossible_rows", "run"]
 
 # Float64 copies of the parameters that an iteration holds: statistics, whiteners and steps.
-_WORKING_COPIES = 8
+_WORKING_COPIES = 32
 
 _ADVICE = {
     "max_iter": "The fit reached max_iter before it converged; call it again to continue.",

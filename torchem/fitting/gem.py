@@ -69,9 +69,8 @@ class GEMTrainer:
     def _split(self) -> tuple[list[Slot], list[Slot]]:
         """The unfrozen slots that move in closed form, and those that move by gradient."""
         closed = [slot for slot in self.model.closed_form_slots() if slot not in self._chosen]
-        return closed, [
-            slot for slot in self.model.find() if not slot.frozen and slot not in closed
-        ]
+        free = [slot for slot in self.model.find() if not slot.frozen]
+        return closed, [slot for slot in free if slot not in closed]
 
     def fit(self, data: Any, **options: Any) -> Fit:
         """Fit all the data, never lowering the objective. The keywords are those of `Options`."""
@@ -80,6 +79,7 @@ class GEMTrainer:
         method: Method = partial(ascent, closed=closed) if others else accelerated_em
         if others and self.optimizer is not None:
             method = partial(by_optimizer, optimizer=self.optimizer, closed=closed, safeguard=True)
+        self._running = None  # later steps go on from the fitted values
         settings = Options(**{"log_dir": self.log_dir, **options})
         return fit(self.model, data, settings, method, searches=True)
 

@@ -85,7 +85,8 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
         direction = newton.direction(slope)
         expected = length * dot(direction, slope[0]) / 2
         direction[:, : by_m_step.width].sub_(slope[1, :, : by_m_step.width])
-        everything.write(safe.addcmul(length, direction))
+        everything.write(direction.mul_(length).add_(safe))
+        del direction  # a large model's vectors would otherwise stay alive through the next pass
         problem.raise_to_floors()
         trial = everything.read()
         reached, *found = _evaluate(problem, closed, others)
@@ -105,6 +106,7 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
                 beyond, new_slope = beyond.where(accepted, safe), new_slope.where(accepted, slope)
             newton.remember(finite(trial - point), slope, new_slope)
             point, safe, slope = trial, beyond, new_slope
+        del found
         length = (length * torch.where(accepted, 2.0, 0.25)).clamp_max(1.0)
         rejections = (rejections + 1).masked_fill(accepted, 0.0)
         # A gain of a nat a row comes from too far off to tell anything of the curvature here.
@@ -116,38 +118,42 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
 def by_optimizer(
     problem: Problem, optimizer: Optimizer, closed: list[Slot], safeguard: bool
 ) -> Iterator[Step]:
-    """M-steps for `closed` and the optimizer's steps for the rest.
+    """An M-step for `closed`, and then the optimizer's step for the rest.
 
-    With `safeguard`, a step that lowers the objective is undone, and the next is shortened.
+    With `safeguard`, an optimizer's step that lowers the objective is undone, and the next is
+    shortened.
     """
     others = held_by(optimizer, [slot for slot in problem.free if slot not in closed])
-    coordinates, everything = Coordinates(problem, others), Coordinates(problem, closed + others)
-    request = problem.request(closed)
+    coordinates, request = Coordinates(problem, others), problem.request(closed)
+    # After an M-step the gradients are taken again, so an E-step alone judges the step.
+    judged = [] if closed else others
 
     def evaluate() -> Evaluation:
         problem.raise_to_floors()
         return problem.gradients(others)
 
+    def within_reach(gradients: list[Tensor]) -> Tensor:
+        return dot(*coordinates.natural_slope(coordinates.read(), gradients))[:, 0] / 2
+
     problem.raise_to_floors()
     objective, sums, gradients = _evaluate(problem, closed, others)
-    length = objective.new_ones(problem.size, 1)
+    length, pending = objective.new_ones(problem.size, 1), within_reach(gradients)
     while True:
-        point, state = coordinates.read(), everything.read()
-        yield Step(
-            objective, dot(*coordinates.natural_slope(point, gradients))[:, 0] / 2, safeguard
-        )
+        yield Step(objective, pending, safeguard)
+        if closed:
+            problem.m_step(sums, request)
+            objective, gradients = evaluate()
+            pending = within_reach(gradients)
+        point = coordinates.read()
         optimize(optimizer, others, problem.data.n, (objective, gradients), evaluate)
         if safeguard:
             coordinates.write(point + length * finite(coordinates.read() - point))
-        if closed:
-            problem.m_step(sums, request)
         problem.raise_to_floors()
-        reached, sums, gradients = _evaluate(problem, closed, others)
+        reached, sums, gradients = _evaluate(problem, closed, judged)
         if safeguard:
             accepted = problem.per_model(reached - objective) >= 0
             length = (length * torch.where(accepted, 2.0, 0.25)).clamp(1e-12, 1.0)
             if may_hold(~accepted):
-                everything.write(everything.read().where(accepted, state))
-                sums, gradients = _evaluate(problem, closed, others)[1:]
-                reached = problem.blend(accepted, reached, objective)
-        objective = reached
+                coordinates.write(coordinates.read().where(accepted, point))
+                reached, sums, gradients = _evaluate(problem, closed, judged)
+        objective, pending = reached, pending if closed else within_reach(gradients)

@@ -134,9 +134,10 @@ class Coordinates:
 
     def slope(self, point: Tensor, target: Tensor, information: dict[Slot, Information]) -> Tensor:
         """The step to `target`, under the gradient whose natural step it is: `(2, size, P)`."""
-        step = finite(target - point)
-        gradient = self.join(information[slot].times(part) for slot, part in self.split(step))
-        return torch.stack([finite(gradient), step])
+        slope = (target - point).nan_to_num_(0.0, 0.0, 0.0).repeat(2, 1, 1)
+        for (slot, step), gradient in zip(self.split(slope[1]), slope[0].split(self.sizes, 1)):
+            gradient.copy_(information[slot].times(step).reshape(gradient.shape))
+        return slope.nan_to_num_(0.0, 0.0, 0.0)
 
     def natural_slope(self, point: Tensor, gradients: list[Tensor]) -> Tensor:
         """The natural step, as far as floors and precision allow, under its own gradient."""

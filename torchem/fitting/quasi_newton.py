@@ -34,12 +34,13 @@ class QuasiNewton:
 
     def remember(self, step: Tensor, before: Tensor, after: Tensor) -> None:
         """Where the surface is flat or convex, damping makes the next step four times longer."""
-        fall = finite(before - after)
+        entry = self.memory.select(2, self.oldest)  # filled in place, for a large model's sake
+        fall = entry[1:].copy_(before).sub_(after).nan_to_num_(0.0, 0.0, 0.0)
         slope, curvature = dot(step, before[0]), dot(step, fall[0])
         blend = ((_DAMPING * slope - curvature) / (slope - curvature)).clamp(0, 1)
-        fall = fall.lerp(before, finite(blend.where(curvature < _DAMPING * slope, 0.0)))
-        scale = dot(step, fall[0]).rsqrt()
-        self.memory[:, :, self.oldest] = finite(torch.cat([step[None], fall]) * scale)
+        fall.lerp_(before, finite(blend.where(curvature < _DAMPING * slope, 0.0)))
+        entry[0].copy_(step)
+        entry.mul_(dot(step, fall[0]).rsqrt()).nan_to_num_(0.0, 0.0, 0.0)
         self.oldest = (self.oldest + 1) % self.depth
 
     def forget(self, where: Tensor) -> None:

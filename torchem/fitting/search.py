@@ -102,10 +102,8 @@ class Search:
             steps = ascent(problem, closed)
         max_iter, callback, cost = _HEAT, None, candidates.batch_shape[0] * self.pass_cost
         if rival is not None:
-            max_iter, callback = (
-                min(_FINAL, max(2 * _HEAT, int(self.budget / cost))),
-                self._decided(rival),
-            )
+            max_iter = min(_FINAL, max(2 * _HEAT, int(self.budget / cost)))
+            callback = self._decided(rival)
         history, _ = iterate(problem, steps, min(max_iter, self.max_iter), 0.0, (), callback)
         self.budget -= len(history) * cost
         return (history[-1] if history else -torch.inf) - self._penalty(candidates)

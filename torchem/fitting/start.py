@@ -58,21 +58,15 @@ def _centres(
 ) -> Tensor | None:
     """Search with a simpler mixture, for a model that would overfit the sample."""
     points = Rows(model.embed(sample.x), sample.weight, sample.plan)
-    shape = points.x.shape[1:]
     template = Normal(
-        mean=points.x.new_zeros(shape),
+        mean=points.x.new_zeros(points.x.shape[1]),
         covariance_type="tied_diag",
         batch_shape=model.batch_shape,
         dtype=model.dtype,
     )
     simple = Mixture(template.repeated(len(model.batch_shape), model.n_components, True, generator))
-    search = Search(
-        simple,
-        Data([points], data.n, data.n_weighted, column_spread(points)),
-        points,
-        options,
-        generator,
-    )
+    embedded = Data([points], data.n, data.n_weighted, column_spread(points))
+    search = Search(simple, embedded, points, options, generator)
     if not search.affordable:
         return None
     search.run(include_current=False)
@@ -91,15 +85,14 @@ def start(model: Model, data: Dataset, options: Options, searches: bool) -> None
     per_model = model.n_parameters // model.batch_shape.numel()
     rows_needed = min(data.n_weighted, _ROWS_PER_PARAMETER * per_model)
     small = rows_needed * model.n_latent * model.n_features <= _SEARCHED_NUMBERS
-    sample = data.sample(_sample_size(model, rows_needed if small else 0), generator)
+    size = _sample_size(model, rows_needed if small else 0)
+    sample = data.sample(max(size, rows_needed) if asked else size, generator)
     if model.n_latent > 1 and len(sample) < data.n_weighted:
         sample = _with_strays(model, data, sample)
     centres = None
     if asked:
         if not fresh:
             model.start_from(data, sample, generator)
-        if len(sample) < rows_needed:
-            sample = data.sample(rows_needed, generator)
         Search(model, data, sample, options, generator).run(include_current=not fresh)
         return
     if searches and fresh and model.n_latent > 1 and options.restarts is None:

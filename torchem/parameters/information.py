@@ -80,7 +80,7 @@ class OfWhitener:
         whitener, by_scale = self.whitener, step.diagonal(dim1=-2, dim2=-1)
         half = torch.linalg.solve_triangular(whitener, step.tril(-1), upper=False, left=False)
         whole = torch.linalg.solve_triangular(whitener.mT, half, upper=True, left=False)
-        gradient = (whole * self._precisions().square()).tril(-1)
+        gradient = whole.mul_(self._precisions().square()).tril_(-1)
         gradient.diagonal(dim1=-2, dim2=-1).add_(by_scale, alpha=2)
         return gradient.mul_(self.count)
 
