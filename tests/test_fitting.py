@@ -142,6 +142,13 @@ def test_any_optimizer_reaches_the_optimum(optimizer, optimum):
 def test_a_poor_optimizer_is_not_converged():
     with pytest.warns(te.FitWarning, match="max_iter"):
         te.mle(started(), X, lambda parameters: torch.optim.SGD(parameters, 1e-12), max_iter=30)
+    stuck = te.GEMTrainer(
+        started().freeze("covariances", "weights"),
+        lambda p: torch.optim.SGD(p, 0),
+        gradient="means",
+    )
+    with pytest.warns(te.FitWarning, match="max_iter"):
+        stuck.fit(X, max_iter=30)
     model = te.Normal(n_features=2, mean=0.0, covariance=1.0).freeze("covariance")
     with pytest.warns(te.FitWarning, match="learning rate"):
         fit = te.mle(model, X, torch.optim.SGD(model.parameters(), 1e30))

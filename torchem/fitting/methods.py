@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from ..numerics import finite, may_hold
 from ..parameters import Slot
@@ -144,6 +144,8 @@ def by_optimizer(
             problem.m_step(sums, request)
             objective, gradients = evaluate()
             pending = within_reach(gradients)
+            if isinstance(optimizer, LBFGS):  # it would take the M-step's effect for curvature
+                optimizer.state.clear()
         point = coordinates.read()
         optimize(optimizer, others, problem.data.n, (objective, gradients), evaluate)
         if safeguard:

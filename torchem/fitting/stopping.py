@@ -66,5 +66,6 @@ class Stopping:
                 remaining = np.minimum(remaining, self.remaining(min(n_iter // 4, 100)))
             self.settled |= (remaining < self.tol) & (expected < self.tol)
         if monotone and n_iter > 6 * _WINDOW:  # only rounding lets it slip back or circle
-            self.settled |= objective <= history[-6 * _WINDOW - 1]
+            circling = objective <= history[-6 * _WINDOW - 1]
+            self.settled |= circling & (expected < np.maximum(self.tol, self.fault * scale))
         return "converged" if self.settled.all() else None
