@@ -127,6 +127,18 @@ def test_more_columns_than_rows(fit, kind, rectified):
         assert "floor" in kinds(result)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_m_step_is_the_maximum_on_wide_data(dtype, seed):
+    """Regressions on almost as many columns as rows have huge coefficients."""
+    rng = np.random.default_rng(seed)
+    x = rng.random((15, 30)).repeat(rng.integers(1, 4, 15), 0).astype(dtype)
+    model = te.GaussianMixture(1, 30)
+    with pytest.warns(te.FitWarning, match="floor"):
+        fits = te.em(model, x), te.mle(model, x)
+    assert fits[0].converged and fits[1].log_likelihood - fits[0].log_likelihood < 0.1
+
+
 def test_more_components_than_distinct_points(fit):
     y = np.arange(300) % 3
     x = B[[0, 1, 399]][y].astype(np.float32)

@@ -10,6 +10,8 @@ __all__ = ["SPREAD_ROWS", "column_spread"]
 
 SPREAD_ROWS = 512
 _WINDOWS = 8
+# A narrower window would be small by chance.
+_FEWEST_GAPS = 6
 
 
 def _sorted(x: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ def column_spread(rows: Rows) -> Tensor:
     steps = x.diff()
     rank = torch.nn.functional.pad((steps > 0).cumsum(1), (1, 0))
     gaps = rank.where(x < torch.inf, 0).amax(1, keepdim=True)
-    window = (gaps // _WINDOWS).clamp_min(1)
+    window = torch.maximum(gaps // _WINDOWS, gaps.clamp(1, _FEWEST_GAPS))
     end = torch.searchsorted(rank, rank + window).clamp_max(len(rows) - 1)
     widths = (x.gather(1, end) - x).where(rank + window <= gaps, torch.inf)
     # Values that differ only by rounding are not neighbours.

@@ -121,7 +121,8 @@ class Full(Structure):
         # A ridge below rounding keeps the regressions on collinear columns bounded.
         root_d = math.sqrt(squares.shape[-1])
         diagonal = covariance.diagonal(dim1=-2, dim2=-1)
-        diagonal.add_(squares, alpha=4e-15 * root_d).add_(floor, alpha=1e5 * eps)
+        ridge = torch.add(4e-15 * root_d * squares, floor, alpha=1e5 * eps)
+        diagonal.add_(ridge)
         factor, failed = torch.linalg.cholesky_ex(covariance, upper=True)
         if may_hold(failed):
             diagonal.add_(squares, alpha=2e-6 * root_d).add_(floor)
@@ -129,7 +130,13 @@ class Full(Structure):
                 failed[..., None, None] == 0, torch.linalg.cholesky_ex(covariance, upper=True).L
             )
         raw = self.constraint.from_factor(factor.mT)
-        self.constraint.log_scales(raw).clamp_min_(0.5 * floor.log())
+        log_scales = self.constraint.log_scales(raw)
+        variances = (2 * log_scales).exp()
+        if may_hold(variances < 1e-4 * diagonal):
+            # Large coefficients magnify the ridge. Keep only what rounding really adds.
+            excess = ridge - (4e-16 * root_d + eps * eps) * squares
+            variances -= (raw.tril(-1).square() @ excess.unsqueeze(-1)).squeeze(-1) + excess
+        log_scales.copy_(torch.maximum(variances, floor).log()).mul_(0.5)
         return raw
 
     def colour(self, raw: Tensor, index: Tensor, noise: Tensor) -> Tensor:
