@@ -99,7 +99,8 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
             trial = trial.where(accepted, point)
             everything.write(trial)
         objective = problem.blend(accepted, reached, objective) if mixed else reached
-        yield Step(objective, expected[:, 0])
+        # A kept step that gained nothing shows that the expected gain was only rounding.
+        yield Step(objective, expected.masked_fill(accepted & (gain <= 0), 0.0)[:, 0])
         if may_hold(accepted):
             beyond, new_slope = look(trial, *found)
             if mixed:
