@@ -193,18 +193,14 @@ class Mixture(Model):
 
     def initialize(self, start: Start, share: Share, centres: Tensor) -> None:
         components, k = self.components, self.n_components
-
-        def points(rows: Rows) -> Rows:
-            return Rows(components.embed(rows.x), None, rows.plan)
-
-        sample, weights = points(start.sample), share(start.sample)
+        sample, weights = self.points(start.sample), share(start.sample)
         metric, given = Metric.of(sample, self.batch_shape, start.varied), components.centres()
         if given is None:
             given = start.centres
         centres = kmeans(sample, weights, k, metric, start) if given is None else given
 
         def divided(rows: Rows) -> Tensor:
-            labels, weight = metric.nearest(points(rows), centres), share(rows)
+            labels, weight = metric.nearest(self.points(rows), centres), share(rows)
             empty = weight.new_zeros(*self.batch_shape, k, len(rows))
             return empty.scatter_(-2, labels.unsqueeze(-2), weight.unsqueeze(-2))
 

@@ -293,6 +293,10 @@ class Model(nn.Module):
         """`expect` added over all rows."""
         return add_up(self.expect(rows, rows.weight) for rows in self.chunks(blocks))
 
+    def points(self, rows: Rows) -> Rows:
+        """The rows in `embed`'s space, without their weights."""
+        return Rows(self.embed(rows.x), None, rows.plan)
+
     def start_from(
         self,
         data: Data,

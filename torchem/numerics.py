@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-__all__ = ["finite", "log_product", "log_sum_exp", "may_hold", "normalize", "weighted_total"]
+__all__ = [
+    "finite",
+    "invert_lower",
+    "log_product",
+    "log_sum_exp",
+    "may_hold",
+    "normalize",
+    "weighted_total",
+]
 
 # exp is many times slower where it underflows.
 _SMALLEST_EXPONENT = -700.0
@@ -44,8 +52,14 @@ def weighted_total(values: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def finite(difference: Tensor) -> Tensor:
-    """0 in place of NaN and inf: raw values at an edge are infinite, and take no part in a step."""
+    """0 in place of NaN and inf, as from raw values at an edge or a count of zero."""
     return difference.nan_to_num(0.0, 0.0, 0.0)
+
+
+def invert_lower(lower: Tensor) -> Tensor:
+    """The inverse of lower triangular matrices."""
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
 def may_hold(condition: Tensor) -> bool:

@@ -22,6 +22,7 @@ from . import mixture as modules
 from .families.covariance import STRUCTURES
 from .fitting import Fit, FitWarning, Options, Progress
 from .fitting.driver import run
+from .fitting.gem import FORGETTING
 from .fitting.methods import accelerated_em
 from .fitting.problem import Problem, Step
 from .model import Request
@@ -29,8 +30,9 @@ from .statistics import Moments
 
 __all__ = ["GaussianMixture", "from_sklearn", "to_sklearn"]
 
-# A batch that is this share of all rows so far has this share to the power below of the weight.
-_FORGETTING = 0.6
+
+def _dtype(array: np.ndarray) -> torch.dtype:
+    return torch.float32 if array.dtype == np.float32 else torch.float64
 
 
 def from_sklearn(estimator: Any, device: Any = None) -> modules.GaussianMixture:
@@ -41,7 +43,7 @@ def from_sklearn(estimator: Any, device: Any = None) -> modules.GaussianMixture:
         covariance_type=estimator.covariance_type,
         weights=estimator.weights_,
         means=means,
-        dtype=torch.float32 if means.dtype == np.float32 else torch.float64,
+        dtype=_dtype(means),
         device=device,
     )
     # From the factor that scikit-learn scores with, which holds more digits than the covariance.
@@ -193,7 +195,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             means=self._first_means(X, weight, random),
             covariances=covariances,
             batch_shape=(),
-            dtype=torch.float32 if X.dtype == np.float32 else torch.float64,
+            dtype=_dtype(X),
             device=self.device,
         )
 
@@ -238,11 +240,12 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         repeats = 1 if by_engine or resumes or self.means_init is not None else self.n_init or 1
         runs = []
         for _ in range(repeats):
-            model = from_sklearn(self, self.device) if resumes else self._start(X, weight, random)
+            if resumes:
+                model = from_sklearn(self, self.device).to(_dtype(X))
+            else:
+                model = self._start(X, weight, random)
             result, converged = self._run(
-                model.to(torch.float32 if X.dtype == np.float32 else torch.float64)
-                if resumes
-                else model,
+                model,
                 X,
                 self.lower_bound_ if resumes else -math.inf,
                 sample_weight=weight,
@@ -276,7 +279,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         n = float(fresh.n)
         if n == 0:
             return self
-        rate = (n / (self.n_samples_seen_ + n)) ** _FORGETTING
+        rate = (n / (self.n_samples_seen_ + n)) ** FORGETTING
         fresh.sums = fresh.sums[0], _regularized(fresh.sums[1], self.reg_covar or 0.0)
         model.m_step(rate * fresh + (1 - rate) * model.as_statistics(fresh))
         self.n_samples_seen_, self.n_iter_ = self.n_samples_seen_ + n, self.n_iter_ + 1

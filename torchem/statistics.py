@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .numerics import finite
+
 __all__ = ["Moments", "Statistics", "add_up"]
 
 
@@ -61,7 +63,7 @@ class Moments:
         # The merged mean, because either origin may be far from the other's rows.
         count = self.count + other.count
         offset = self.first + other.first + self.count[..., None] * (self.origin - other.origin)
-        origin = other.origin + (offset / count[..., None]).nan_to_num(0.0, 0.0, 0.0)
+        origin = other.origin + finite(offset / count[..., None])
         a, b = self.about(origin), other.about(origin)
         return Moments(origin, count, a.first + b.first, a.second + b.second)
 

@@ -22,10 +22,10 @@ from .problem import Method, log_likelihood_gradients, raise_to_floors
 from .result import Fit
 from .start import start
 
-__all__ = ["GEMTrainer"]
+__all__ = ["FORGETTING", "GEMTrainer"]
 
 # Step t's statistics enter the running ones with weight t to the minus this.
-_FORGETTING = 0.6
+FORGETTING = 0.6
 # A model that comes with values counts as this many steps already taken.
 _TRUSTED_STEPS = 10
 _DEFAULT_LEARNING_RATE = 0.01
@@ -110,7 +110,7 @@ class GEMTrainer:
             refuse_impossible_rows(model, Dataset(source(), model.unsupported, home, Plan()))
         self.n_steps += 1
         earlier = self._running or model.as_statistics(fresh)
-        rate = (self.n_steps + self._head_start) ** -_FORGETTING
+        rate = (self.n_steps + self._head_start) ** -FORGETTING
         running = ((1 - rate) * earlier + rate * fresh).unless(~fresh.usable(), earlier)
         closed, others = self._split()
         model.m_step(running, only=closed)

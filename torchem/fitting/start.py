@@ -33,19 +33,15 @@ def _sample_size(model: Model, rows_needed: int) -> int:
 
 def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
     """Add the rows that lie far outside the sample, at the weight that they have in the whole."""
-
-    def points(rows: Rows) -> Rows:
-        return Rows(model.embed(rows.x), None, rows.plan)
-
-    drawn = points(sample)
+    drawn = model.points(sample)
     metric, centre = Metric.of(drawn, torch.Size(), False), drawn.x.double().mean(0, keepdim=True)
     limit, strays = _STRAY**2 * metric.closeness(drawn, centre).min(), sample[:0]
     for block in data:
         for rows in block.chunks(drawn.x.shape[1] // 16):
-            far = (metric.closeness(points(rows), centre)[0] < limit).nonzero()[:, 0]
+            far = (metric.closeness(model.points(rows), centre)[0] < limit).nonzero()[:, 0]
             if len(far):
                 strays = Rows.join([strays, rows[far]])
-                order = metric.closeness(points(strays), centre)[0].argsort()
+                order = metric.closeness(model.points(strays), centre)[0].argsort()
                 strays = strays[order[:_MOST_STRAYS]]
     if not len(strays):
         return sample

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..numerics import invert_lower
+
 __all__ = ["Constraint", "PositiveDefinite", "Probability", "Rate", "Simplex", "Variances"]
 
 
@@ -112,7 +114,7 @@ class PositiveDefinite(Variances):
     """
 
     def to_value(self, raw: Tensor) -> Tensor:
-        factor = self.invert(self.whitener(raw))
+        factor = invert_lower(self.whitener(raw))
         return factor @ factor.mT
 
     def to_raw(self, value: Tensor) -> Tensor:
@@ -121,7 +123,7 @@ class PositiveDefinite(Variances):
     def from_factor(self, factor: Tensor) -> Tensor:
         """The raw form of a lower Cholesky factor."""
         scales = factor.diagonal(dim1=-2, dim2=-1)
-        raw = self.invert(factor).mul_(scales.unsqueeze(-1))
+        raw = invert_lower(factor).mul_(scales.unsqueeze(-1))
         self.log_scales(raw).copy_(scales.log())
         return raw
 
@@ -147,8 +149,3 @@ class PositiveDefinite(Variances):
     def from_whitener(self, whitener: Tensor) -> Tensor:
         diagonal = whitener.diagonal(dim1=-2, dim2=-1)
         return (whitener / diagonal.unsqueeze(-1)).tril(-1) - diagonal.log().diag_embed()
-
-    @staticmethod
-    def invert(lower: Tensor) -> Tensor:
-        identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
-        return torch.linalg.solve_triangular(lower, identity, upper=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from ...numerics import weighted_total
+from ...numerics import invert_lower, weighted_total
 from ...statistics import Moments, add_up
 from ..dispatch import Plan
 from ..gaussians import Gaussians
@@ -123,7 +123,7 @@ def _add_diagonal(
 def _add_full(x: Tensor, packed: Packed, shares: Tensor) -> tuple[Tensor, Tensor]:
     """Counts, and whitened sums `(M, K, D + 1, D)`, over the rows whose share is not negligible."""
     components, d, n = packed.models * packed.k, packed.d, len(x)
-    tiles = {name: packed.tiles[name] for name in ("BN", "BD")}
+    tiles = packed.row_tiles
     per_span = components * cdiv(d, tiles["BD"]) ** 2
     span = _span(n, per_span, components * (d + 1) * d, _CHOOSE_BLOCK)
     spans = cdiv(n, span)
@@ -176,8 +176,7 @@ def _unwhiten(count: Tensor, sums: Tensor, packed: Packed, round_up: float) -> M
     d = packed.d
     second = sums[..., :d, :].tril() + sums[..., :d, :].tril(-1).mT
     second.diagonal(dim1=-2, dim2=-1).mul_(1 + round_up)
-    identity = torch.eye(d, dtype=torch.float64, device=sums.device)
-    factor = torch.linalg.solve_triangular(packed.whitener.double(), identity, upper=False)
+    factor = invert_lower(packed.whitener.double())
     first = (factor @ sums[..., d, :, None])[..., 0]
     return Moments(packed.mean.double(), count, first, factor @ second @ factor.mT)
 
@@ -216,7 +215,7 @@ def gradients(
     if not by_x:
         return moments, None
     gradient = x.new_empty(x.shape, dtype=torch.float32)
-    tiles = {name: packed.tiles[name] for name in ("BN", "BD")}
+    tiles = packed.row_tiles
     for part, _, shares in _stored_shares(x, packed, weight):
         programs = cdiv(shares.shape[-1], tiles["BN"]) * cdiv(packed.d, tiles["BD"])
         launch(

@@ -69,7 +69,8 @@ class Packed:
         features = _tile(d, TILING.features)
         # The accumulators of components times features must fit the registers.
         components = 1 if self.full else _tile(k, min(TILING.components, 4096 // features))
-        self.tiles = {"BN": TILING.rows, "BK": components, "BD": features}
+        self.row_tiles = {"BN": TILING.rows, "BD": features}
+        self.tiles = {**self.row_tiles, "BK": components}
         code = (FULL if self.full else CENTRED).value
         self.form = offset.new_full((), code, dtype=torch.int32)
         self.centre = self.scale = self.mean[:, 0]
