@@ -5,7 +5,7 @@ Install the `benchmark` extra, and run it on an idle machine: python scripts/ben
 
 import argparse
 
-from bench import backward, defaults, iteration, resources
+from bench import backward, defaults, families, iteration, resources
 from bench.libraries import RUNNERS
 
 
@@ -14,6 +14,8 @@ def main() -> None:
     sections = {
         "iteration": lambda: iteration.report(args.peers, [iteration.CASES[i] for i in args.cases]),
         "backward": backward.report,
+        "families": families.report,
+        "logistic": families.report_logistic,
         "optima": defaults.report_optima,
         "planted": defaults.report_planted,
         "passes": defaults.report_passes,

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from zoo import ZOO, Specimen
+from zoo import ZOO, Specimen, has_m_step
 
 import torchem as te
 from torchem.data import Data, Rows
@@ -61,7 +61,16 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", [*ZOO, *LARGE])
+# The others index rows by their values, or copy small tables that a CPU build cannot fake.
+NEVER_READ = [
+    name
+    for name, kind in ZOO.items()
+    if has_m_step(model := kind.fresh())
+    and not (model.conditional or kind.observe or name.endswith("nomial") or "mises" in name)
+]
+
+
+@pytest.mark.parametrize("name", [*NEVER_READ, *LARGE])
 def test_iterations_never_read_from_the_device(name, monkeypatch):
     monkeypatch.setattr(chunks, "_budget", lambda device: 1 << 18)
     mode = FakeTensorMode()

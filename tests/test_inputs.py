@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from zoo import TRAINERS, textbook, values
 
 import torchem as te
-from torchem.data import dataset
+from torchem.data import dataset, source
 
 X = np.random.default_rng(0).integers(20, size=(90, 2)) + 40 * (np.arange(90) // 45)[:, None]
 CLEAN = torch.tensor(X, dtype=torch.float64)
@@ -74,7 +74,8 @@ WEIGHT = torch.arange(90.0) % 4
 )
 def test_streams_equal_memory(data, fields, kept_bytes, monkeypatch):
     monkeypatch.setattr(dataset, "_KEPT_BYTES", kept_bytes)
-    monkeypatch.setattr(dataset, "_COPIED_NUMBERS", 64)
+    for module in (dataset, source):
+        monkeypatch.setattr(module, "COPIED_NUMBERS", 64)
     expected = textbook(started(), CLEAN, sample_weight=WEIGHT)
     assert_close(textbook(started(), data, fields=fields), expected)
     fresh = te.em(te.GaussianMixture(2, 2), data, fields=fields).log_likelihood
@@ -204,3 +205,31 @@ def test_m_step_and_predict_refuse_nan():
     assert_close(values(model), values(started()))
     with pytest.raises(ValueError, match="Row 7"):
         model.predict(with_entry(torch.nan))
+
+
+@pytest.mark.parametrize(
+    ("model", "good", "bad"),
+    [
+        (te.Gamma(n_features=2), 1.0, 0.0),
+        (te.Beta(n_features=2), 0.5, 1.0),
+        (te.Dirichlet(n_features=2), 0.5, -0.5),
+        (te.Binomial(total_count=[9, 3]), 1.0, 4.0),
+        (te.Multinomial(n_features=2), 1.0, 0.5),
+        (te.NegativeBinomial(n_features=2), 1.0, -1.0),
+        (te.LogNormal(n_features=2), 1.0, -1.0),
+        (te.from_torch(torch.distributions.HalfNormal, n_features=2), 1.0, -1.0),
+        (te.Product([te.Normal(), te.Poisson()]), 1.0, 0.5),
+        (te.Censored(te.Weibull()), 1.0, 2.0),
+        (te.Mixture([te.PointMass(n_features=2), te.Exponential(n_features=2)]), 1.0, -1.0),
+        (te.Mixture([te.Uniform(low=[0, 0], high=2), te.Exponential(n_features=2)]), 1.0, -1.0),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_unsupported_values_are_named_by_row_and_column(model, good, bad):
+    x = torch.full((30, 2), good)
+    x[17, 1] = bad
+    assert model(x)[17] == -torch.inf
+    for one in (model, te.Mixture(model, 2)):
+        with pytest.raises(ValueError, match=r"[Rr]ow 17, column 1"):
+            te.mle(one, x)
+        assert all(slot.is_placeholder or slot.frozen for slot in one.find())

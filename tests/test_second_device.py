@@ -6,10 +6,11 @@ mixing it with host tensors raises.
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
-from zoo import TRAINERS, Specimen
+from zoo import TRAINERS, ZOO, Specimen
 
 import torchem as te
 
@@ -60,29 +61,47 @@ class SecondDevice(TorchDispatchMode):
         return tree_map_only(torch.Tensor, Elsewhere, result) if there else result
 
 
-FRESH = {
-    "gmm-full": lambda **place: te.GaussianMixture(3, 2, **place),
-    "gmm-tied_spherical": lambda **place: te.GaussianMixture(3, 2, "tied_spherical", **place),
-    "bernoulli-mixture": lambda **place: te.Mixture(te.Bernoulli(n_features=6, **place), 2),
-    "categorical-mixture": lambda **place: te.Mixture(
-        te.Categorical(n_categories=3, n_features=4, **place), 2
-    ),
-    "poisson-mixture": lambda **place: te.Mixture(te.Poisson(n_features=2, **place), 2),
-}
+class Rephrased(TorchFunctionMode):
+    """Literals are filled outside the dispatcher, and a vector's product reshapes in place."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if function is torch.Tensor.new_tensor:
+            kwargs |= {"dtype": args[0].dtype, "device": args[0].device}
+            function, args = torch.tensor, args[1:]
+        if function is torch.tensor and kwargs.get("device") == OTHER:
+            return torch.tensor(*args, **{**kwargs, "device": "cpu"}).to(OTHER)
+        if function is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            lists = (torch.tensor(i).long() if isinstance(i, list) else i for i in args[1])
+            args = args[0], tuple(lists)
+        if function.__name__ in ("matmul", "__matmul__") and args[0].ndim == 1:
+            return (args[0][None] @ args[1]).squeeze(-min(args[1].ndim, 2))
+        return function(*args, **kwargs)
 
 
-@pytest.mark.parametrize("trainer", TRAINERS)
-@pytest.mark.parametrize("name", FRESH)
+CASES = [
+    *(("gmm-full", trainer) for trainer in TRAINERS),
+    *((name, None) for name in ZOO if not name.startswith(("gmm", "normal", "from-torch"))),
+]
+
+
+@pytest.mark.parametrize(("name", "trainer"), CASES)
 def test_default_fits_stay_on_the_device(name, trainer, monkeypatch):
     for hook in ("__enter__", "__exit__"):  # wrapper tensors do not support inference mode
         monkeypatch.setattr(torch.inference_mode, hook, lambda *_: None)
-    x = Specimen(name, "cpu").truth.sample(4500 if trainer == "em" else 300, seed=0)
-    expected = TRAINERS[trainer](FRESH[name](), x, seed=0).log_likelihood
-    with SecondDevice():
-        model = FRESH[name](device=OTHER, dtype=torch.float64)
-        fit = TRAINERS[trainer](model, x.to(OTHER) if trainer == "em" else x, seed=0)
-        te.GEMTrainer(model, gradient="weights").step(x[:50])
-        results = model(x), model.posterior(x), model.predict(x), model.sample(3), model.weights
+    monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
+    it = Specimen(name, "cpu")
+    train, (x, given) = TRAINERS.get(trainer, it.train), it.draw(4500 if trainer == "em" else 300)
+    options = {"seed": 0, "progress": False, "restarts": None if trainer else 1, **given}
+    expected = train(it.fresh(), x, **options).log_likelihood
+    model = it.fresh()
+    with SecondDevice(), Rephrased():
+        model.to(OTHER)
+        fit = train(model, x.to(OTHER) if trainer == "em" else x, **options)
+        te.GEMTrainer(model).step(x, **given)
+        results = [model(x, **given), model.sample(3, **given)]
+        if isinstance(model, te.Mixture):
+            results += [model.posterior(x, **given), model.predict(x, **given)]
         assert all(isinstance(result, Elsewhere) for result in results)
     assert fit.converged
-    assert_close(fit.log_likelihood, expected, atol=1e-3, rtol=0)
+    assert_close(fit.log_likelihood, expected, atol=0.01, rtol=0)

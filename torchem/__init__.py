@@ -1,6 +1,29 @@
 """Maximum likelihood and EM for PyTorch."""
 
-from .families import Bernoulli, Categorical, Family, Normal, Poisson
+from .composites import Censored, GaussianMixture, LogNormal, Mixture, Product, Transformed
+from .families import (
+    Bernoulli,
+    Beta,
+    Binomial,
+    Categorical,
+    Dirichlet,
+    Exponential,
+    Family,
+    Gamma,
+    Geometric,
+    Laplace,
+    Multinomial,
+    NegativeBinomial,
+    Normal,
+    PointMass,
+    Poisson,
+    StudentT,
+    Uniform,
+    VonMises,
+    VonMisesFisher,
+    Weibull,
+    from_torch,
+)
 from .fitting import (
     Fit,
     FitWarning,
@@ -13,31 +36,54 @@ from .fitting import (
     mle,
     q_function,
 )
-from .mixture import GaussianMixture, Mixture
 from .model import Model
-from .parameters import Constraint, Slot
+from .parameters import Constraint, Positive, Slot
+from .priors import NormalInverseWishart, Shrinkage
 from .statistics import Statistics
 
 __all__ = [
     "Bernoulli",
+    "Beta",
+    "Binomial",
     "Categorical",
+    "Censored",
     "Constraint",
+    "Dirichlet",
+    "Exponential",
     "Family",
     "Fit",
     "FitWarning",
     "GEMTrainer",
+    "Gamma",
     "GaussianMixture",
+    "Geometric",
+    "Laplace",
+    "LogNormal",
     "Mixture",
     "Model",
+    "Multinomial",
+    "NegativeBinomial",
     "Normal",
+    "NormalInverseWishart",
     "Options",
+    "PointMass",
     "Poisson",
+    "Positive",
+    "Product",
     "Progress",
     "Repair",
+    "Shrinkage",
     "Slot",
     "Statistics",
+    "StudentT",
+    "Transformed",
+    "Uniform",
+    "VonMises",
+    "VonMisesFisher",
+    "Weibull",
     "em",
     "free_energy",
+    "from_torch",
     "mle",
     "q_function",
 ]

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .data import Rows, column_spread
+from .hooks import Start
 from .kernels import Fused, Gaussians, plain, select
-from .model import Start
 
 __all__ = ["Metric", "kmeans"]
 

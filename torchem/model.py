@@ -1,136 +1,191 @@
-"""The base of every distribution: what users call, written once over a few hooks."""
+"""The base of every distribution: what users call, written once over the hooks."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributions import Distribution
 
 from .data import (
+    SPREAD_ROWS,
+    Batch,
     Data,
     Fields,
     Rows,
-    as_rows,
     as_tensor,
-    as_weights,
+    check_fields,
     column_spread,
-    to_tensor,
+    spaced_positions,
     unpack,
 )
-from .kernels import Fused, Plan
-from .numerics import weighted_total
-from .parameters import Information, Slot, as_value
-from .statistics import Statistics, add_up
+from .exported import Exported
+from .hooks import Hooks, Request, Start
+from .kernels import Plan
+from .parameters import Slot, as_value
+from .statistics import Statistics, add_up, completed
 
-__all__ = ["Finding", "Model", "Request", "Share", "Start"]
+__all__ = ["Model", "as_columns", "with_aligned"]
 
 M = TypeVar("M", bound="Model")
-# The weight with which each model of a batch sees each row, `(*batch, n)`.
-Share = Callable[[Rows], Tensor]
+
+# More covariates than this would drown the response in k-means.
+_EMBEDDED_COVARIATES = 8
 
 
-@dataclass(slots=True)
-class Request:
-    """What an M-step may change, and the scales that it needs.
-
-    Attributes:
-        slots: the parameters to update.
-        spread: each column's units, or 0 where unknown.
-        negligible: a model whose count is no larger keeps its values.
-    """
-
-    slots: Container[Slot]
-    spread: Tensor
-    negligible: Tensor | float
-
-    @staticmethod
-    def of(slots: Container[Slot], spread: Tensor, n: Tensor | float) -> Request:
-        return Request(slots, spread, 1e-15 * n)
+def with_aligned(batch: Any, **aligned: Any) -> Any:
+    """One batch, with the keywords that came beside it."""
+    return batch if all(value is None for value in aligned.values()) else {"x": batch, **aligned}
 
 
-@dataclass(slots=True)
-class Start:
-    """What a start from the data draws on: all the rows, and a sample to cluster."""
-
-    data: Data
-    sample: Rows
-    request: Request
-    generator: torch.Generator
-    # Whether the batch holds restarts, which should differ.
-    varied: bool = False
-    # The outermost mixture's centres, if a search has found them.
-    centres: Tensor | None = None
-    lloyd_steps: int = 8
+def as_columns(columns: Any, n_features: int) -> list[int]:
+    """Distinct column numbers, from one, several or a slice."""
+    if isinstance(columns, slice):
+        return list(range(n_features)[columns])
+    numbers = torch.atleast_1d(as_tensor(columns, "columns"))
+    valid = not numbers.is_floating_point() and numbers.dtype != torch.bool and numbers.ndim == 1
+    if valid and ((numbers >= -n_features) & (numbers < n_features)).all():
+        found = (numbers % n_features).tolist()
+        if len(set(found)) == len(found):
+            return found
+    raise ValueError(f"columns must be distinct integers below {n_features}, not {columns!r}.")
 
 
-class Finding(NamedTuple):
-    """A kind of degeneracy in one slot. The tensors are over a family's batch.
-
-    Attributes:
-        where: the models that have it.
-        windfall: the log-likelihood that each gains by being degenerate beside its siblings.
-    """
-
-    kind: str
-    slot: Slot
-    where: Tensor
-    windfall: Tensor
-
-
-class Model(nn.Module):
+class Model(Hooks):
     """A distribution, or a batch of them, whose forward pass is the log-probability.
 
     `x` is `(*rows, n_features)`, or `(N,)` for one feature. Every row meets every model.
+    `sample_weight`, `given` and `labels` have one entry for each row.
 
-    Subclass `Family` for a new distribution. The hooks below take `Rows`, and put the rows on
-    the last axis of what they return.
+    Subclass `Family` for a new distribution.
     """
 
-    n_features: int
-    batch_shape: torch.Size
-    # The number of mixture components that a row chooses among.
-    n_latent = 1
-    is_leaf = False
-
-    def forward(self, x: Any, *, sample_weight: Any = None, backend: str = "auto") -> Tensor:
+    def forward(
+        self,
+        x: Any,
+        *,
+        sample_weight: Any = None,
+        given: Any = None,
+        labels: Any = None,
+        backend: str = "auto",
+    ) -> Tensor:
         """The log-probability of each row times its weight, `(*rows, *batch_shape)`."""
-        rows, shape = self._rows(x, sample_weight, backend)
+        rows, shape = self.read(x, backend, sample_weight=sample_weight, given=given, labels=labels)
         scores = self.per_row(self.log_density, rows)
         if rows.weight is not None:
             scores = scores.where(rows.weight != 0, 0.0) * rows.weight
-        return self._present(scores, shape)
+        return self.present(scores, shape)
 
     def log_prob(self, x: Any, **keywords: Any) -> Tensor:
         """The same as calling the model."""
         return self(x, **keywords)
 
     @torch.no_grad()
-    def sample(self, n: int | tuple[int, ...] = (), *, seed: int | None = None) -> Tensor:
-        """Independent draws, `(n, *batch_shape, n_features)`. `n` may be a shape."""
+    def sample(
+        self, n: int | tuple[int, ...] = (), *, given: Any = None, seed: int | None = None
+    ) -> Tensor:
+        """Independent draws, `(n, *batch_shape, n_features)`. `n` may be a shape.
+
+        With covariates, there are `n` for each of their rows: `(n, len(given), ...)`.
+        """
         shape = torch.Size(n if isinstance(n, Iterable) else (n,))
         if any(size < 0 for size in shape):
             raise ValueError(f"The number of draws cannot be negative, but it is {n}.")
+        given, models = self._covariates(given), self.batch_shape.numel()
+        if given is not None:
+            row = torch.arange(len(given), device=self.device).repeat(shape.numel())
+            shape, given = shape + given.shape[:1], given[row.repeat_interleave(models)]
         generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
-        index = torch.arange(self.batch_shape.numel(), device=self.device).repeat(shape.numel())
-        draws = self.draw(index, generator).to(self.dtype)
+        index = torch.arange(models, device=self.device).repeat(shape.numel())
+        draws = self.generate(index, generator, given).to(self.dtype)
         return draws.view(*shape, *self.batch_shape, self.n_features)
+
+    def impute(self, x: Any, *, given: Any = None, labels: Any = None) -> Tensor:
+        """`x` with each NaN replaced by its mean given the rest of its row.
+
+        The result is `(*rows, *batch_shape, n_features)`. A category gets its most probable
+        value, and a transformed column the transform of its base's mean.
+        """
+        rows, shape = self.read(x, "auto", given=given, labels=labels)
+        rows.plan.gaps, batch = True, self.batch_shape
+
+        def filled(chunk: Rows) -> Tensor:
+            guess = self.fill(chunk, chunk.weights().expand(*batch, -1), len(batch))
+            return guess.where(chunk.x.isnan(), chunk.x).mT
+
+        chunks = rows.chunks(max(self.width(rows), self.n_latent * batch.numel() * self.n_features))
+        return self.present(torch.cat([filled(chunk) for chunk in chunks], -1), shape)
+
+    def expectation(self, given: Any = None) -> Tensor:
+        """`impute` with nothing observed: the mean, or a regression's prediction for each row."""
+        shape = (1 if given is None else len(given), self.n_features)
+        means = self.impute(torch.full(shape, torch.nan, device=self.device), given=given)
+        return means[0] if given is None else means
+
+    @torch.no_grad()
+    def marginal(self: M, columns: Any) -> M:
+        """A copy that models only the listed columns, in that order."""
+        model = copy.deepcopy(self)
+        model.narrow(as_columns(columns, self.n_features), None)
+        return model
+
+    @torch.no_grad()
+    def condition(self: M, columns: Any, values: Any) -> M:
+        """A copy that models the other columns, given that the listed ones hold `values`.
+
+        `values` is `(*rows, len(columns))`, and its rows become the copy's first batch axes.
+        """
+        known = as_columns(columns, self.n_features)
+        others = [column for column in range(self.n_features) if column not in known]
+        if not others:
+            raise ValueError("Every column is given, so none is left to model.")
+        batch, shape = Batch.of(len(known), as_value(values, "values"))
+        x = batch.x.new_full((len(batch.x), self.n_features), torch.nan)
+        x[:, known] = batch.x
+        model, rows = self.repeated(0, 1), self.read(x, "torch")[0]
+        rows.plan.gaps = True
+        if not (possible := self.per_row(self.log_density, rows).isfinite()).all():
+            raise ValueError(
+                f"Row {int((~possible).nonzero()[0, -1])} of values has probability 0."
+            )
+        model.narrow(others, rows)
+        for slot in model.find():
+            slot.rearrange(lambda t: t.expand(len(x), *t.shape[1:]).reshape((*shape, *t.shape[1:])))
+        model._reshape(lambda old: (*shape, *old[1:]))
+        return model
+
+    def to_torch(self, given: Any = None) -> Distribution:
+        """The `torch.distributions` form, with events `(n_features,)` and live gradients.
+
+        With covariates, their rows are its first batch axis.
+        """
+        given = self._covariates(given)
+        return self.export(given) or Exported(self, given)
 
     @torch.no_grad()
     def e_step(
-        self, x: Any, *, sample_weight: Any = None, fields: Fields = None, backend: str = "auto"
+        self,
+        x: Any,
+        *,
+        sample_weight: Any = None,
+        given: Any = None,
+        labels: Any = None,
+        fields: Fields = None,
+        backend: str = "auto",
     ) -> Statistics:
         """The expected sufficient statistics of one batch."""
-        rows = self.read_batch(x, sample_weight, fields, backend)
+        batch = with_aligned(x, sample_weight=sample_weight, given=given, labels=labels)
+        rows = self.read_batch(batch, fields, backend)
         log_likelihood, sums = self.expect_all([rows])
         n = log_likelihood.new_full((), len(rows)) if rows.weight is None else rows.weight.sum()
         if rows.weight is not None:
             n = n.where((rows.weight >= 0).all(), torch.nan)  # m_step refuses it
-        spread = column_spread(rows)
+        spread = column_spread(rows, self.measured)
         return Statistics(log_likelihood, n, (n / spread).where(spread > 0, 0.0), sums)
 
     @torch.no_grad()
@@ -155,7 +210,10 @@ class Model(nn.Module):
     @torch.no_grad()
     def as_statistics(self, like: Statistics) -> Statistics:
         """The current values as statistics of the same weight as `like`, to blend with it."""
-        return replace(like, sums=self.expected_statistics(like.n.expand(self.batch_shape)))
+        expected = self.expected_statistics(like.n.expand(self.batch_shape))
+        return replace(like, sums=completed(expected, like.sums))
+
+    # Parameters.
 
     def freeze(self: M, *paths: str) -> M:
         """Hold parameters under every trainer, by path: `"components.mean"`. No path holds all."""
@@ -165,18 +223,67 @@ class Model(nn.Module):
 
     def unfreeze(self: M, *paths: str) -> M:
         for slot in self.find(*paths):
-            slot.raw.requires_grad_(True)
+            slot.raw.requires_grad_(not slot.fixed)
         return self
 
     def assign(self: M, path: str, value: Any) -> M:
         """Set one parameter from a value in the shape that it reads back in."""
-        slots = self.find(path)
-        if len(slots) != 1:
-            raise ValueError(f"{path!r} names {len(slots)} parameters; assign them one by one.")
-        family = next(family for family in self.families() if slots[0] in family.slots.values())
-        name = next(name for name, slot in family.slots.items() if slot is slots[0])
+        owners = self._owners(path)
+        if len(owners) != 1:
+            raise ValueError(f"{path!r} names {len(owners)} parameters; assign them one by one.")
+        family, name = owners[0]
         family.set_value(name, as_value(value, path))
         return self
+
+    def set_prior(self: M, path: str, prior: Any) -> M:
+        """Put a prior on the parameters at a path, so that fits find the posterior's mode.
+
+        `prior` is a torch distribution of the value, a function from the value to its
+        log-density, `NormalInverseWishart` or `Shrinkage`. None removes it.
+        """
+        owners = self._owners(path)
+        adopted = [family.adopt_prior(name, prior) for family, name in owners]
+        for (family, _), changes in zip(owners, adopted):
+            priors = {**family.priors, **changes}
+            family.priors = {name: one for name, one in priors.items() if one is not None}
+        return self
+
+    @torch.no_grad()
+    def anchored(self: M, relevance: float = 16.0) -> M:
+        """A copy whose prior is the present values, worth `relevance` rows for each component.
+
+        Fitting it adapts a background model to a little new data.
+        """
+        if not 0 < relevance < torch.inf:
+            raise ValueError(f"relevance must be positive and finite, not {relevance!r}.")
+        model = copy.deepcopy(self)
+        for family in model.families():
+            if not all(slot.frozen for slot in family.find()):
+                family.priors = family.anchors(relevance)
+        for slot in model.find():
+            slot.settle()
+        return model
+
+    def log_prior(self, x: Any = None) -> Tensor:
+        """The log-density of the priors, `(*batch_shape,)`. `Shrinkage` takes its units from x."""
+        if x is None:
+            unknown = torch.full((self.n_measured,), torch.nan, device=self.device)
+            return self.prior_at(unknown.double())
+        rows = self.read(x, "auto", check=False)[0]
+        spaced = rows[spaced_positions(len(rows), SPREAD_ROWS).to(self.device)]
+        return self.prior_at(column_spread(spaced, self.measured))
+
+    def prior_at(self, spread: Tensor) -> Tensor:
+        total = spread.new_zeros(self.batch_shape)
+        for family, own in self.leaves(spread):
+            for name, prior in family.priors.items():
+                term = prior.log_density(family, name, own)
+                total = total + term.reshape(*self.batch_shape, -1).sum(-1)
+        return total
+
+    @property
+    def has_priors(self) -> bool:
+        return any(family.priors for family in self.families())
 
     @property
     def n_parameters(self) -> int:
@@ -193,10 +300,6 @@ class Model(nn.Module):
 
     # The tree.
 
-    def named_slots(self) -> dict[str, Slot]:
-        """Each parameter under the attribute path that reads its value."""
-        raise NotImplementedError
-
     def find(self, *paths: str) -> list[Slot]:
         """The slots at or below the given paths; all of them for none."""
         slots = self.named_slots()
@@ -208,14 +311,26 @@ class Model(nn.Module):
             found += below
         return found
 
+    def _owners(self, path: str) -> list[tuple[Any, str]]:
+        """The family of each slot at a path, and its name there."""
+        slots = self.find(path)
+        named = (
+            (family, *pair) for family in self.families() for pair in family.named_slots().items()
+        )
+        return [(family, name) for family, name, slot in named if slot in slots]
+
     def families(self) -> Iterator[Any]:
         """The leaves of the tree."""
         return (module for module in self.modules() if isinstance(module, Model) and module.is_leaf)
 
-    def closed_form_slots(self) -> list[Slot]:
-        """The unfrozen slots that an M-step updates."""
-        slots = (family.slots[name] for family in self.families() for name in family.closed_form)
-        return [slot for slot in slots if not slot.frozen]
+    def bounds(self, spread: Tensor) -> dict[Slot, tuple[Any, Any]]:
+        """The least and greatest raw values, which keep the likelihood bounded."""
+        return {
+            family.slots[name]: pair
+            for family, own in self.leaves(spread)
+            for name, pair in family.limits(own).items()
+            if isinstance(family.slots[name], Slot)
+        }
 
     def repeated(
         self: M,
@@ -247,38 +362,47 @@ class Model(nn.Module):
 
     # Data in, results out.
 
-    def _prepare(self, x: Tensor, weight: Tensor | None, backend: str) -> Rows:
+    def _prepare(self, batch: Batch, backend: str) -> Rows:
         """Never narrows: float64 rows are scored in float64 by a float32 model too."""
         parameter = next(self.parameters())
+        rows = batch.on(parameter.device, Plan(backend))
+        x = rows.x
         if x.is_floating_point():
             dtype = torch.promote_types(
                 x.dtype, torch.promote_types(parameter.dtype, torch.float32)
             )
         else:
             dtype = torch.float64 if x.element_size() > 2 else torch.float32
-        if x.is_cuda and x.is_floating_point() and dtype == torch.float32:
-            dtype = x.dtype  # the device's kernels read half precision as it is
-        if weight is not None:
-            weight = weight.to(parameter.device, torch.float64)
-        return Rows(x.to(parameter.device).to(dtype), weight, Plan(backend))
+        # The device's kernels read half precision as it is.
+        if not (x.is_cuda and x.is_floating_point() and dtype == torch.float32):
+            rows.x = x.to(dtype)
+        return rows
 
-    def _rows(self, x: Any, sample_weight: Any, backend: str) -> tuple[Rows, tuple[int, ...]]:
-        x, shape = as_rows(as_tensor(x), self.n_features)
-        weight = as_weights(sample_weight, shape)
-        return self._prepare(x, None if weight is None else to_tensor(weight), backend), shape
+    def _covariates(self, given: Any) -> Tensor | None:
+        check_fields(self, given, None)
+        return None if given is None else as_tensor(given, "given").to(self.device)
 
-    def read_batch(self, batch: Any, sample_weight: Any, fields: Fields, backend: str) -> Rows:
+    def read(
+        self, x: Any, backend: str, check: bool = True, **aligned: Any
+    ) -> tuple[Rows, tuple[int, ...]]:
+        """An array as `Rows`, and the shape that they came in."""
+        batch, shape = Batch.of(self.n_features, as_tensor(x), **aligned)
+        if check:
+            check_fields(self, batch.given, batch.labels)
+        return self._prepare(batch, backend), shape
+
+    def read_batch(self, batch: Any, fields: Fields = None, backend: str = "auto") -> Rows:
         """One batch in any of its forms, as `Rows`."""
-        if sample_weight is not None:
-            batch = {"x": batch, "sample_weight": sample_weight}
-        x, weight = unpack(batch, fields, self.n_features)
-        return self._prepare(to_tensor(x), None if weight is None else to_tensor(weight), backend)
+        unpacked = unpack(batch, fields, self.n_features)
+        check_fields(self, unpacked.given, unpacked.labels)
+        return self._prepare(unpacked, backend)
 
     def per_row(self, hook: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
         parts = [hook(chunk) for chunk in self.chunks([rows])]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def _present(self, result: Tensor, row_shape: tuple[int, ...]) -> Tensor:
+    def present(self, result: Tensor, row_shape: tuple[int, ...]) -> Tensor:
+        """A hook's result with the rows first, in the model's dtype."""
         result = result.movedim(-1, 0)
         if result.is_floating_point():
             result = result.to(torch.promote_types(self.dtype, torch.float32))
@@ -294,8 +418,14 @@ class Model(nn.Module):
         return add_up(self.expect(rows, rows.weight) for rows in self.chunks(blocks))
 
     def points(self, rows: Rows) -> Rows:
-        """The rows in `embed`'s space, without their weights."""
-        return Rows(self.embed(rows.x), None, rows.plan)
+        """The rows in `embed`'s space, with a few covariates, and with means in the gaps."""
+        x, given = self.embed(rows.x), rows.given
+        if not x.sum().isfinite():
+            x = x.nan_to_num(torch.nan, torch.nan, torch.nan)
+            x = x.where(x == x, x.nanmean(0).nan_to_num(0.0))
+        if given is not None and given[:1].numel() <= _EMBEDDED_COVARIATES:
+            x = torch.cat([x, given.reshape(len(x), -1).to(x.dtype)], 1)
+        return Rows(x, None, rows.plan)
 
     def start_from(
         self,
@@ -307,86 +437,7 @@ class Model(nn.Module):
     ) -> None:
         """Set each placeholder from the data, by one partition for each model of the batch."""
         request = Request.of({s for s in self.find() if s.is_placeholder}, data.spread, data.n)
-        weights = sample.weights()
-        centre = weights @ self.embed(sample.x).double() / weights.sum()
         self.initialize(
             Start(data, sample, request, generator, varied, centres),
             lambda rows: rows.weights().expand(*self.batch_shape, -1),
-            centre.expand(*self.batch_shape, -1),
         )
-
-    # Hooks.
-
-    def log_density(self, rows: Rows) -> Tensor:
-        """The log-probability of each row under each model, `(*batch, n)`."""
-        raise NotImplementedError
-
-    def draw(self, index: Tensor, generator: torch.Generator | None) -> Tensor:
-        """One draw, `(n, n_features)`, from each listed model of the flattened batch."""
-        raise NotImplementedError(f"{type(self).__name__} does not define draw().")
-
-    def statistics(self, rows: Rows, shares: Tensor) -> Any:
-        """Sums that add, for rows with weights `(*batch, n)`: tensors, `Moments` or tuples."""
-        return ()
-
-    def expected_statistics(self, count: Tensor) -> Any:
-        """The mean of `statistics` over `count` draws from each model: its values as sums."""
-        if self.closed_form_slots():
-            raise NotImplementedError(
-                f"{type(self).__name__} does not define expected_statistics()."
-            )
-        return ()
-
-    def maximize(self, sums: Any, request: Request) -> None:
-        """Write the closed-form maximum into the requested slots."""
-
-    def expect(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
-        """The E-step: the weighted log-likelihood and `statistics`."""
-        weights = rows.weights() if shares is None else shares
-        sums = self.statistics(rows, weights.expand(*self.batch_shape, -1))
-        return weighted_total(self.log_density(rows), shares), sums
-
-    def bound(self, rows: Rows, shares: Tensor, other: Any) -> tuple[Tensor, Tensor]:
-        """Q and the entropy of the latent variables, under the posterior of `other`."""
-        q = weighted_total(self.log_density(rows), shares)
-        return q, torch.zeros_like(q)
-
-    def initialize(self, start: Start, share: Share, centres: Tensor) -> None:
-        """Set the requested slots from rows that lie around `centres`, in `embed`'s space."""
-        raise NotImplementedError
-
-    def width(self, rows: Rows) -> int:
-        """The numbers that the largest temporary holds for each row."""
-        return self.batch_shape.numel() * self.n_features
-
-    def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
-        """Which entries of `x` no parameters could support, and the remedy."""
-        return None
-
-    def embed(self, x: Tensor) -> Tensor:
-        """The rows as points whose distances suit k-means."""
-        return x
-
-    def centres(self) -> Tensor | None:
-        """The mean of `embed` under each model; None while placeholders decide it."""
-        return None
-
-    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
-        """A kernel for a mixture over the last batch axis, if one serves these rows."""
-        return None
-
-    def fuses(self, rows: Rows) -> bool:
-        """Whether a kernel serves these rows."""
-        return False
-
-    def information(self, count: Tensor) -> dict[Slot, Information]:
-        """Each slot's complete-data Fisher information, for `count` rows a model."""
-        raise NotImplementedError
-
-    def lower_bounds(self, spread: Tensor) -> dict[Slot, Tensor]:
-        """The floors of raw values, which keep the likelihood bounded."""
-        return {}
-
-    def diagnose(self, count: Tensor, data: Data) -> list[Finding]:
-        """What is degenerate, given `count` rows a model."""
-        return []

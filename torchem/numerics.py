@@ -8,6 +8,7 @@ __all__ = [
     "invert_lower",
     "log_product",
     "log_sum_exp",
+    "masked_product",
     "may_hold",
     "normalize",
     "weighted_total",
@@ -40,8 +41,18 @@ def normalize(scores: Tensor) -> tuple[Tensor, Tensor]:
 def log_product(log_bases: Tensor, exponents: Tensor) -> Tensor:
     """`log_bases @ exponents` with 0⁰ = 1, where a plain product would make 0 times -inf NaN."""
     zero = log_bases.isinf()
+    if not may_hold(zero):
+        return log_bases @ exponents
     vanishes = zero.to(exponents.dtype) @ exponents.detach() > 0
     return (log_bases.masked_fill(zero, 0.0) @ exponents).masked_fill(vanishes, -torch.inf)
+
+
+def masked_product(logs: Tensor, exponents: Tensor) -> Tensor:
+    """`log_product` for each entry."""
+    zero = logs.isinf()
+    if not may_hold(zero):
+        return logs * exponents
+    return (logs.masked_fill(zero, 0.0) * exponents).masked_fill(zero & (exponents > 0), -torch.inf)
 
 
 def weighted_total(values: Tensor, weights: Tensor | None) -> Tensor:
@@ -63,5 +74,6 @@ def invert_lower(lower: Tensor) -> Tensor:
 
 
 def may_hold(condition: Tensor) -> bool:
-    """Whether any entry may be true. Off the host, assuming so is cheaper than asking."""
-    return not condition.is_cpu or bool(condition.any())
+    """Whether any entry may be true. Off the host, or under a tracer, it assumes so."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return traced or torch.jit.is_tracing() or not condition.is_cpu or bool(condition.any())

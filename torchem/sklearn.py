@@ -18,14 +18,14 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
 
-from . import mixture as modules
+from . import composites as modules
 from .families.covariance import STRUCTURES
 from .fitting import Fit, FitWarning, Options, Progress
 from .fitting.driver import run
 from .fitting.gem import FORGETTING
 from .fitting.methods import accelerated_em
 from .fitting.problem import Problem, Step
-from .model import Request
+from .hooks import Request
 from .statistics import Moments
 
 __all__ = ["GaussianMixture", "from_sklearn", "to_sklearn"]
@@ -317,8 +317,12 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         generator = torch.Generator().manual_seed(
             check_random_state(self.random_state).randint(2**31)
         )
-        labels = model.mixing.draw(torch.zeros(n_samples, dtype=torch.long), generator)[:, 0]
-        return model.components.draw(labels, generator).to(model.dtype).numpy(), labels.numpy()
+        labels = model.mixing.generate(torch.zeros(n_samples, dtype=torch.long), generator, None)[
+            :, 0
+        ]
+        return model.components.generate(labels, generator, None).to(
+            model.dtype
+        ).numpy(), labels.numpy()
 
     def _criterion(self, X: Any, penalty: Any) -> float:
         scores = self.score_samples(X)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .numerics import finite
 
-__all__ = ["Moments", "Statistics", "add_up"]
+__all__ = ["Bordered", "Moments", "Statistics", "add_up", "completed"]
 
 
 @dataclass(slots=True)
@@ -70,12 +70,72 @@ class Moments:
     def __mul__(self, factor: float | Tensor) -> Moments:
         return Moments(self.origin, self.count * factor, self.first * factor, self.second * factor)
 
+    def reduced(self, total: Callable[[Tensor], Tensor]) -> Moments:
+        """The sum over ranks, where `total` adds one tensor over them."""
+        count = self.count[..., None]
+        shared = self.about(finite(total(count * self.origin) / total(count)))
+        return Moments(shared.origin, *map(total, (shared.count, shared.first, shared.second)))
+
+    def mean(self) -> Tensor:
+        """The origin where the count is 0."""
+        return self.origin + finite(self.first / self.count[..., None])
+
+    @staticmethod
+    def of(deviations: Tensor, weights: Tensor, origin: Tensor, full: bool) -> Moments:
+        """From rows less the origin, `(*batch, D, n)`, and their weights `(*batch, n)`."""
+        weighted = deviations * weights.unsqueeze(-2)
+        first = weighted.sum(-1)
+        second = weighted @ deviations.mT if full else (weighted * deviations).sum(-1)
+        return Moments(origin.expand_as(first), weights.sum(-1), first, second)
+
+
+@dataclass(slots=True)
+class Bordered:
+    """A regression's sums: of its inputs, its outputs, and their products `(*batch, D, G)`."""
+
+    inputs: Moments
+    outputs: Moments
+    cross: Tensor
+
+    def map(self, function: Callable[..., Tensor], *others: Bordered) -> Bordered:
+        return Bordered(
+            self.inputs.map(function, *(other.inputs for other in others)),
+            self.outputs.map(function, *(other.outputs for other in others)),
+            function(self.cross, *(other.cross for other in others)),
+        )
+
+    def about(self, of_inputs: Tensor, of_outputs: Tensor) -> Bordered:
+        inputs, outputs = self.inputs.about(of_inputs), self.outputs.about(of_outputs)
+        cross = (
+            self.cross
+            - self.outputs.first[..., None] * (of_inputs - self.inputs.origin)[..., None, :]
+        )
+        cross = cross - (of_outputs - self.outputs.origin)[..., None] * inputs.first[..., None, :]
+        return Bordered(inputs, outputs, cross)
+
+    def __add__(self, other: Bordered) -> Bordered:
+        inputs, outputs = self.inputs + other.inputs, self.outputs + other.outputs
+        a, b = (part.about(inputs.origin, outputs.origin).cross for part in (self, other))
+        return Bordered(inputs, outputs, a + b)
+
+    def __mul__(self, factor: float | Tensor) -> Bordered:
+        return Bordered(self.inputs * factor, self.outputs * factor, self.cross * factor)
+
+    def reduced(self, total: Callable[[Tensor], Tensor]) -> Bordered:
+        inputs, outputs = self.inputs.reduced(total), self.outputs.reduced(total)
+        return Bordered(inputs, outputs, total(self.about(inputs.origin, outputs.origin).cross))
+
 
 def _combine(function: Callable[..., Any], *trees: Any) -> Any:
     """Apply `function` to the matching leaves (tensors or `Moments`) of nested tuples."""
     if isinstance(trees[0], tuple):
         return tuple(_combine(function, *branches) for branches in zip(*trees, strict=True))
     return function(*trees)
+
+
+def completed(expected: Any, seen: Any) -> Any:
+    """Expected statistics, in which a function stands for one that depends on what was seen."""
+    return _combine(lambda own, like: own(like) if callable(own) else own, expected, seen)
 
 
 def add_up(trees: Iterable[Any]) -> Any:
@@ -143,12 +203,7 @@ class Statistics:
             torch.distributed.all_reduce(tensor, group=process_group)
             return tensor
 
-        def reduce(leaf: Tensor | Moments) -> Tensor | Moments:
-            if isinstance(leaf, Tensor):
-                return total(leaf)
-            count = total(leaf.count)
-            origin = total(leaf.count[..., None] * leaf.origin) / count[..., None]
-            shared = leaf.about(origin.nan_to_num(0.0))
-            return Moments(shared.origin, count, total(shared.first), total(shared.second))
+        def reduce(leaf: Any) -> Any:
+            return total(leaf) if isinstance(leaf, Tensor) else leaf.reduced(total)
 
         return Statistics(*_combine(reduce, self._tree()))

@@ -1,12 +1,13 @@
 """Tensors, arrays, lists and DataFrames as numbers of the right shape."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-__all__ = ["Array", "as_array", "as_rows", "as_tensor", "as_weights", "to_tensor"]
+__all__ = ["Array", "as_aligned", "as_array", "as_rows", "as_tensor", "to_tensor"]
 
 Array = Tensor | np.ndarray
 
@@ -43,7 +44,9 @@ def to_tensor(array: Array) -> Tensor:
     kind, size = array.dtype.kind, array.dtype.itemsize
     # torch has little arithmetic for the wide unsigned types, and no long double.
     dtype = np.float64 if size > 8 or (kind == "u" and size > 1) else array.dtype.newbyteorder("=")
-    return torch.from_numpy(np.require(array, dtype, ["C", "W", "A"]))
+    array = np.require(array, dtype, ["C", "W", "A"])
+    # NumPy calls an axis of size one contiguous whatever its stride.
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
 
 def as_tensor(value: Any, name: str = "x") -> Tensor:
@@ -66,14 +69,17 @@ def as_rows(x: Any, n_features: int) -> tuple[Any, tuple[int, ...]]:
     return x.reshape(-1, n_features), shape[:-1]
 
 
-def as_weights(sample_weight: Any, row_shape: tuple[int, ...]) -> Array | None:
-    """One weight for each row, flattened."""
-    if sample_weight is None:
+def as_aligned(value: Any, name: str, row_shape: tuple[int, ...], most_axes: int) -> Array | None:
+    """What goes with each row of x, as `(n, ...)`, with at most `most_axes` axes of its own."""
+    if value is None:
         return None
-    weight = as_array(sample_weight, "sample_weight")
-    if tuple(weight.shape) not in (row_shape, (*row_shape, 1)):
+    array = as_array(value, name)
+    shape, own = tuple(array.shape), tuple(array.shape[len(row_shape) :])
+    if own == (1,) and most_axes <= 1:
+        own = ()
+    if shape[: len(row_shape)] != row_shape or len(own) > most_axes:
         raise ValueError(
-            f"sample_weight has shape {tuple(weight.shape)}, but the rows of x have shape "
-            f"{row_shape}. Give one weight a row."
+            f"{name} has shape {shape}, but the rows of x have shape {row_shape}. Give one "
+            f"{'entry' if most_axes else 'weight'} a row."
         )
-    return weight.reshape(-1)
+    return array.reshape(math.prod(row_shape), *own)

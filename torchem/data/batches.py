@@ -1,18 +1,58 @@
-"""One array, or a stream of batches, as pairs of rows and weights."""
+"""One array, or a stream of batches, as rows and what is aligned with them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from .arrays import Array, as_array, as_rows, as_weights
+from ..kernels import Plan
+from .arrays import as_aligned, as_array, as_rows, to_tensor
+from .rows import Rows
 
-__all__ = ["Fields", "batches_of", "unpack"]
+__all__ = ["Batch", "Fields", "batches_of", "unpack"]
 
 Fields = Sequence[str | None] | None
-_NAMES = ("x", "sample_weight")
+# The most axes that each field has beyond those of the rows.
+_OWN_AXES = {"sample_weight": 0, "given": 8, "labels": 1}
+_NAMES = ("x", *_OWN_AXES)
+
+
+class Batch(NamedTuple):
+    """Arrays or tensors with one row on each index of the first axis. All but `x` may be None."""
+
+    x: Any
+    weight: Any
+    given: Any
+    labels: Any
+
+    @staticmethod
+    def of(n_features: int, x: Any, **aligned: Any) -> tuple["Batch", tuple[int, ...]]:
+        """The batch, and the shape that its rows came in."""
+        if unknown := set(aligned) - set(_OWN_AXES):
+            raise TypeError(
+                f"Unexpected keyword {unknown.pop()!r}; rows come with {list(_OWN_AXES)}."
+            )
+        x, shape = as_rows(x, n_features)
+        others = (as_aligned(aligned.get(name), name, shape, n) for name, n in _OWN_AXES.items())
+        return Batch(x, *others), shape
+
+    @property
+    def width(self) -> int:
+        """The numbers in a row, apart from its weight."""
+        fields = self.x, self.given, self.labels
+        return sum(math.prod(array.shape[1:]) for array in fields if array is not None)
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        return Batch(*(None if array is None else function(array) for array in self))
+
+    def on(self, device: torch.device, plan: Plan) -> Rows:
+        x, weight, given, labels = self.map(lambda array: to_tensor(array).to(device))
+        weight, labels = (None if t is None else t.double() for t in (weight, labels))
+        return Rows(x, weight, plan, given, labels)
 
 
 def _holds_tensors(data: Sequence[Any]) -> bool:
@@ -25,7 +65,7 @@ def _holds_tensors(data: Sequence[Any]) -> bool:
     return isinstance(first, Mapping) or (isinstance(first, Tensor) and first.ndim > 0)
 
 
-def batches_of(data: Any, sample_weight: Any, fields: Fields) -> Iterable[Any]:
+def batches_of(data: Any, aligned: dict[str, Any], fields: Fields) -> Iterable[Any]:
     """Something that gives the same batches on every pass."""
     if isinstance(data, Iterator):
         raise TypeError(
@@ -38,16 +78,17 @@ def batches_of(data: Any, sample_weight: Any, fields: Fields) -> Iterable[Any]:
         data = [data]
     elif isinstance(data, list | tuple):
         if not _holds_tensors(data):
-            return [{"x": as_array(data), "sample_weight": sample_weight}]
+            return [{"x": as_array(data), **aligned}]
         if isinstance(data, tuple) and len({getattr(part, "ndim", 0) for part in data}) > 1:
             data = [data]
     elif not isinstance(data, Iterable) or hasattr(data, "shape") or isinstance(data, range | str):
-        return [{"x": as_array(data), "sample_weight": sample_weight}]
-    if sample_weight is not None:
-        raise ValueError(
-            "With batches, the weights go in each batch: a dict with 'x' and 'sample_weight', or "
-            "a pair with fields=('x', 'sample_weight')."
-        )
+        return [{"x": as_array(data), **aligned}]
+    for name, value in aligned.items():
+        if value is not None:
+            raise ValueError(
+                f"With batches, {name} goes in each batch: a dict with 'x' and {name!r}, or a pair "
+                f"with fields=('x', {name!r})."
+            )
     return data
 
 
@@ -55,8 +96,8 @@ def _are_fields(data: Sequence[Any]) -> bool:
     return bool(data) and hasattr(data[0], "shape")
 
 
-def unpack(batch: Any, fields: Fields, n_features: int) -> tuple[Array, Array | None]:
-    """A batch's rows `(n, n_features)` and weights `(n,)`."""
+def unpack(batch: Any, fields: Fields, n_features: int) -> Batch:
+    """One batch in any of its forms."""
     if isinstance(batch, list | tuple) and (
         _holds_tensors(batch) or (fields and _are_fields(batch))
     ):
@@ -74,5 +115,4 @@ def unpack(batch: Any, fields: Fields, n_features: int) -> tuple[Array, Array | 
     array = as_array(batch["x"])
     if tuple(array.shape) == (0,):
         array = array.reshape(0, n_features)
-    x, row_shape = as_rows(array, n_features)
-    return x, as_weights(batch.get("sample_weight"), row_shape)
+    return Batch.of(n_features, **{**batch, "x": array})[0]

@@ -2,40 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..kernels import Plan, chunk_size
 
-__all__ = ["Data", "Rows"]
+__all__ = ["Data", "Rows", "spaced_positions"]
+
+T = TypeVar("T")
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for part in value for leaf in _leaves(part)]
+    return [value]
+
+
+def spaced_positions(n: int, count: int) -> Tensor:
+    """Up to `count` of n positions, at golden-ratio steps that no period in the data matches."""
+    if n <= count:
+        return torch.arange(n, device="cpu")
+    steps = torch.arange(count, dtype=torch.float64, device="cpu") * (5**0.5 - 1) / 2
+    return (steps.frac() * n).long().unique()
 
 
 @dataclass(slots=True)
 class Rows:
-    """Observations `x`, `(n, n_features)`, on the model's device, and what is aligned with them."""
+    """Observations `x`, `(n, n_features)`, on the model's device, and what is aligned with them.
+
+    Attributes:
+        given: covariates, `(n, ...)`.
+        labels: components `(n,)`, with -1 for unknown, or their plausibilities `(n, K)`.
+        memo: what `remember` has kept; None for rows that are read only once.
+    """
 
     x: Tensor
     weight: Tensor | None = None
     plan: Plan = field(default_factory=Plan)
+    given: Tensor | None = None
+    labels: Tensor | None = None
+    memo: dict[Hashable, Any] | None = None
 
     def __len__(self) -> int:
         return self.x.shape[0]
 
+    def _aligned(self) -> tuple[Tensor | None, ...]:
+        return self.x, self.weight, self.given, self.labels
+
+    def _of(self, tensors: Iterable[Any]) -> Rows:
+        x, weight, given, labels = tensors
+        return Rows(x, weight, self.plan, given, labels)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Rows:
+        return self._of(None if t is None else function(t) for t in self._aligned())
+
     def __getitem__(self, index: slice | Tensor) -> Rows:
-        return Rows(self.x[index], None if self.weight is None else self.weight[index], self.plan)
+        return self.map(lambda tensor: tensor[index])
+
+    def but(self, **changes: Any) -> Rows:
+        """The same rows with some fields replaced."""
+        rows = self._of(self._aligned())
+        for name, value in changes.items():
+            setattr(rows, name, value)
+        return rows
+
+    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """A function of the data alone, kept between passes while the plan has room."""
+        if self.memo is None:
+            return compute()
+        if key in self.memo:
+            return self.memo[key]
+        with torch.inference_mode(False):  # a later pass may take gradients
+            value = compute()
+        leaves, home = _leaves(value), self.x.untyped_storage()
+        tensors = (leaf.x if isinstance(leaf, Rows) else leaf for leaf in leaves)
+        size = sum(
+            t.nbytes for t in tensors if isinstance(t, Tensor) and t.untyped_storage() is not home
+        )
+        if size <= self.plan.room:
+            self.plan.room -= size
+            self.memo[key] = value
+            for leaf in leaves:
+                if isinstance(leaf, Rows):
+                    leaf.memo = {}
+        return value
 
     def chunks(self, width: int) -> list[Rows]:
         """Pieces that are small enough for temporaries of `width` numbers a row."""
         size = chunk_size(self.x, width)
         if size >= len(self):
             return [self]
-        # One split has a linear backward pass; a slice for each chunk has a quadratic one.
-        pieces = self.x.split(size)
-        weights = [None] * len(pieces) if self.weight is None else self.weight.split(size)
-        return [Rows(x, weight, self.plan) for x, weight in zip(pieces, weights)]
+
+        def split() -> list[Rows]:
+            # One split has a linear backward pass; a slice for each chunk has a quadratic one.
+            absent = [None] * -(-len(self) // size)
+            pieces = (absent if t is None else t.split(size) for t in self._aligned())
+            return [self._of(tensors) for tensors in zip(*pieces)]
+
+        return self.remember(size, split)
 
     def weights(self) -> Tensor:
         """The weights in float64, ones by default."""
@@ -47,9 +115,19 @@ class Rows:
     def join(parts: list[Rows]) -> Rows:
         if len(parts) == 1:
             return parts[0]
-        weighted = any(part.weight is not None for part in parts)
-        weight = torch.cat([part.weights() for part in parts]) if weighted else None
-        return Rows(torch.cat([part.x for part in parts]), weight, parts[0].plan)
+        if any(part.weight is not None for part in parts):
+            parts = [part.but(weight=part.weights()) for part in parts]
+        columns: Any = zip(*(part._aligned() for part in parts))
+        return parts[0]._of(None if some[0] is None else torch.cat(some) for some in columns)
+
+
+@dataclass
+class _Viewed:
+    blocks: Iterable[Rows]
+    view: Callable[[Rows], Rows]
+
+    def __iter__(self) -> Iterator[Rows]:
+        return map(self.view, self.blocks)
 
 
 @dataclass
@@ -59,7 +137,7 @@ class Data:
     Attributes:
         n: the sum of the weights.
         n_weighted: the number of rows of positive weight.
-        spread: each column's units, as `column_spread` measures them.
+        spread: the units of each column of `Model.measured`, as `column_spread` finds them.
     """
 
     blocks: Iterable[Rows]
@@ -74,3 +152,24 @@ class Data:
     def row_weight(self) -> float:
         """The weight of one observation: 1, or less where the weights are fractions."""
         return min(1.0, self.n / self.n_weighted)
+
+    def through(self, view: Callable[[Rows], Rows], spread: Tensor) -> Data:
+        """The data as a part of a model sees it."""
+        return Data(_Viewed(self, view), self.n, self.n_weighted, spread)
+
+    def spaced(self, count: int) -> Rows:
+        """Up to `count` rows from all over the data, the same on every call."""
+        return self.take(spaced_positions(self.n_weighted, count))
+
+    def take(self, positions: Tensor) -> Rows:
+        """The rows at sorted positions among those of positive weight."""
+        parts, seen = [], 0
+        for rows in self:
+            live = None if rows.weight is None else rows.weight.nonzero()[:, 0]
+            count = len(rows) if live is None else len(live)
+            here = positions[(positions >= seen) & (positions < seen + count)] - seen
+            here = here.to(rows.x.device)
+            parts.append(rows[here if live is None else live[here]])
+            seen += count
+        taken = Rows.join(parts)
+        return taken.but(x=taken.x.to(torch.promote_types(taken.x.dtype, torch.float32)), memo={})

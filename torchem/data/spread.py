@@ -1,5 +1,7 @@
 """A measure of each column's units that outliers and distant clusters do not inflate."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,7 +21,7 @@ def _sorted(x: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(x.numpy())) if x.is_cpu else x.sort().values
 
 
-def column_spread(rows: Rows) -> Tensor:
+def column_spread(rows: Rows, measured: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
     """About one standard deviation of the densest cluster, `(D,)`; 0 for a constant column.
 
     It is the narrowest interval that holds an eighth of the distinct values, scaled up to all of
@@ -27,9 +29,10 @@ def column_spread(rows: Rows) -> Tensor:
     Repeats do not count, so weights equal repeated rows. Never reads from the device.
     """
     rows = rows[:: max(1, -(-len(rows) // SPREAD_ROWS))]
-    x = rows.x.detach().T.to(torch.float64, memory_format=torch.contiguous_format)
+    x = measured(rows.x.detach()).T.double().contiguous()
     if len(rows) < 2:
         return x.new_zeros(len(x))
+    x = x.nan_to_num(torch.inf, torch.inf, torch.inf)
     if rows.weight is not None:
         x = x.where(rows.weight > 0, torch.inf)
     x = _sorted(x)
@@ -43,6 +46,13 @@ def column_spread(rows: Rows) -> Tensor:
     rounding = 16 * (2.0**-52 if rows.x.dtype == torch.float64 else 2.0**-23) * x[:, 1:].abs()
     steps = _sorted(steps.where(steps > rounding, torch.inf))
     small = steps.gather(1, (steps < torch.inf).sum(1, keepdim=True) // _WINDOWS)
-    # For a large normal sample the first is its standard deviation, and the second three of them.
-    spread = gaps * torch.minimum(0.45 * widths.amin(1, keepdim=True) / window, 6 * small)
+    # The narrowest of many windows is short by chance, and more so the fewer gaps it holds.
+    narrowest = (
+        0.43
+        * widths.amin(1, keepdim=True)
+        / window
+        * (1 + 0.7 * (gaps - window) / window**2).clamp_max(1.9)
+    )
+    # For a normal sample the first is its standard deviation, and the second three of them.
+    spread = gaps * torch.minimum(narrowest, 6 * small)
     return spread[:, 0].nan_to_num(0.0, 0.0)

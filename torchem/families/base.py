@@ -1,69 +1,35 @@
 """What all families share."""
 
-from collections.abc import Iterable
-from typing import Any
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data import Rows
-from ..model import Model, Share, Start
-from ..parameters import Constraint, Diagonal, Information, Slot, as_value
+from ..data import Data, Rows
+from ..hooks import Finding, Request, Seen, Share, Start
+from ..model import Model
+from ..numerics import finite, weighted_total
+from ..parameters import Diagonal, Information, Predictor, Slot, probe
+from ..priors import Conjugate, Prior, as_prior
 from ..statistics import add_up
+from .arguments import check, resolve_batch
+from .climb import climb
 
-__all__ = ["Family", "Shape", "check", "either", "resolve_batch", "resolve_size"]
-
-Shape = int | Iterable[int] | None
+__all__ = ["Family", "average"]
 
 # The part of each row that every component sees at the start, since zeros are absorbing.
 _SOFTENING = 0.1
 
 
-def resolve_size(name: str, size: int | None, *found: int, default: int | None = 1) -> int:
-    """A size as stated or as values show it. A value's axis of 1 broadcasts."""
-    if size is None:
-        size = max(found, default=default)
-    if size is None:
-        raise TypeError(f"Give {name}, or values that show it.")
-    if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
-        raise ValueError(f"{name} must be a positive integer, not {size!r}.")
-    if any(other not in (1, size) for other in found):
-        raise ValueError(f"{name} is {size}, but the values have axes of size {list(found)}.")
-    return int(size)
-
-
-def resolve_batch(batch_shape: Shape, *found: tuple[int, ...]) -> torch.Size:
-    """The batch shape as stated or as values show it."""
-    if batch_shape is not None:
-        sizes = batch_shape if isinstance(batch_shape, Iterable) else (batch_shape,)
-        batch_shape = torch.Size(resolve_size("Each size of batch_shape", size) for size in sizes)
-    try:
-        shape = torch.Size(np.broadcast_shapes(batch_shape or (), *found))
-    except ValueError:
-        shape = None
-    if shape is None or batch_shape not in (None, shape):
-        raise ValueError(
-            f"The values' batch axes {[tuple(axes) for axes in found]} do not broadcast"
-            + ("." if batch_shape is None else f" to {tuple(batch_shape)}.")
-        )
-    return shape
-
-
-def check(constraint: Constraint, value: Tensor, name: str) -> Tensor:
-    """The raw form of a value that meets its constraint."""
-    if requirement := constraint.violation(value):
-        raise ValueError(f"{name} must {requirement}.")
-    return constraint.to_raw(value)
-
-
-def either(constraint: Constraint, **forms: Any) -> Tensor | None:
-    """The raw start from two keywords: the natural value, then the raw one."""
-    (name, value), (raw_name, raw) = forms.items()
-    if value is not None and raw is not None:
-        raise ValueError(f"Give {name} or {raw_name}, not both.")
-    value = as_value(value, name)
-    return as_value(raw, raw_name) if value is None else check(constraint, value, name)
+def average(values: Tensor, shares: Tensor, axes: int) -> Tensor:
+    """The mean of `(*batch, n, W)` under shares `(*batch, n)`, over the later batch axes."""
+    later = list(range(axes, shares.ndim - 1))
+    weights = shares.unsqueeze(-1)
+    values = values.where(weights > 0, 0.0) * weights
+    return values.sum(later) / weights.sum(later) if later else values / weights
 
 
 class Family(Model):
@@ -76,39 +42,268 @@ class Family(Model):
     is_leaf = True
     closed_form: tuple[str, ...] = ()
     slots: Any
+    priors: dict[str, Prior] = {}  # noqa: RUF012 (replaced, never changed)
+    # Whether NaN is integrated out.
+    missing = False
+    # A value inside the support, which stands in where one is masked out.
+    safe = 0.0
+    # The slots that hold one number a model, which reads back without an axis.
+    scalars: tuple[str, ...] = ()
+    # The gain in log-density for each unit of raw value, by the slots that can collapse a model.
+    sharpness: ClassVar[dict[str, float]] = {}
 
-    def __init__(self, n_features: int, batch_shape: tuple[int, ...], **slots: Slot) -> None:
+    def __init__(self, n_features: int, batch_shape: tuple[int, ...], **slots: Any) -> None:
         super().__init__()
         self.n_features, self.batch_shape = n_features, torch.Size(batch_shape)
         self.slots = nn.ModuleDict(slots)
+        self.conditional = any(predictor.conditional for predictor in self.predictors().values())
+
+    # Parameters.
+
+    def predictors(self) -> dict[str, Predictor]:
+        return {name: slot for name, slot in self.slots.items() if isinstance(slot, Predictor)}
 
     def named_slots(self) -> dict[str, Slot]:
-        return dict(self.slots.items())
+        named: dict[str, Slot] = {}
+        for name, slot in self.slots.items():
+            if isinstance(slot, Predictor):
+                named |= {f"{slot.keyword}.{path}": one for path, one in slot.weights.items()}
+            else:
+                named[name] = slot
+        return named
+
+    def closed_form_slots(self) -> list[Slot]:
+        if self.predictors():
+            return []
+        slots = (self.slots[name] for name in self.closed_form if self.absorbs_prior(name))
+        return [slot for slot in slots if not slot.frozen]
+
+    def leaves(self, spread: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        yield self, spread
+
+    def raws(self, given: Tensor | None = None, *only: str) -> dict[str, Tensor]:
+        """Each slot's raw values for each row, `(*batch, n, *event)`, or with 1 in place of n."""
+        axis = len(self.batch_shape)
+        return {
+            name: slot(given) if isinstance(slot, Predictor) else slot.read().unsqueeze(axis)
+            for name, slot in self.slots.items()
+            if name in only or not only
+        }
+
+    def constants(self) -> dict[str, Tensor]:
+        """`raws` without the axis of the rows, for a family that takes no covariates."""
+        return {name: raw.squeeze(len(self.batch_shape)) for name, raw in self.raws().items()}
+
+    def raws_by_row(self, given: Tensor | None) -> dict[str, Tensor]:
+        """`raws` in torch's layout: `(*batch, *event)`, after the rows if there are covariates."""
+        axis, rows = len(self.batch_shape), () if given is None else (len(given),)
+        raws = {name: raw.movedim(axis, 0) for name, raw in self.raws(given).items()}
+        return {
+            name: (raw if rows else raw[0]).expand(*rows, *self.batch_shape, *raw.shape[axis + 1 :])
+            for name, raw in raws.items()
+        }
+
+    def raws_at(self, index: Tensor, given: Tensor | None, *only: str) -> dict[str, Tensor]:
+        """`raws` of the listed models of the flattened batch, `(n, *event)`."""
+        axis, picked = len(self.batch_shape), {}
+        for name, raw in self.raws(given, *only).items():
+            own = raw.shape[axis:]
+            flat = raw.expand(*self.batch_shape, *own).reshape(-1, *own)
+            rows = torch.arange(len(index), device=index.device) if own[0] > 1 else 0
+            picked[name] = flat[index, rows]
+        return picked
+
+    def user_value(self, name: str) -> Tensor:
+        """A value in float64 in the shape that users see, with all its batch axes."""
+        slot = self.slots[name] if name in self.slots else self.named_slots()[name]
+        value = (
+            slot() if isinstance(slot, Slot) else slot.constraint.to_value(self.constants()[name])
+        )
+        return value[..., 0] if name in self.scalars else value
 
     def set_value(self, name: str, value: Tensor) -> None:
-        slot = self.slots[name]
+        slot = self.named_slots()[name]
+        value = value.unsqueeze(-1) if name in self.scalars else value
         resolve_batch(slot.raw.shape, value.shape)
         raw = check(slot.constraint, value.expand(slot.raw.shape), name)
         slot.write(raw.to(self.device))
         slot.settle()
 
-    def gather(self, blocks: Iterable[Rows], share: Share) -> Any:
-        """`statistics` added over all rows."""
-        return add_up(self.statistics(rows, share(rows)) for rows in self.chunks(blocks))
+    def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
+        """The least and greatest raw values of some slots."""
+        return {}
 
-    def initialize(self, start: Start, share: Share, centres: Tensor) -> None:
+    def diagnose(self, count: Tensor, data: Data) -> list[Finding]:
+        findings = []
+        for name, sign in self.sharpness.items():
+            slot = self.slots[name]
+            if isinstance(slot, Slot) and not slot.frozen:
+                raw, limit = sign * slot.read(), sign * self.limits(data.spread)[name][sign > 0]
+                # Concentrations that share one ceiling each stay somewhat below it.
+                collapsed = (raw > limit - 1).any(-1) & (count > 0)
+                gain = (raw - raw.amin(-2, keepdim=True)).sum(-1) if self.batch_shape else 0.0
+                findings.append(
+                    Finding("floor", slot, collapsed, (count * gain).where(collapsed, 0.0))
+                )
+        return findings
+
+    # Priors.
+
+    def adopt_prior(self, name: str, prior: Any) -> dict[str, Any]:
+        """The entries that a user's prior on one slot makes in `priors`."""
+        if prior is None:
+            return {name: None}
+        adopted = as_prior(prior, self.named_slots()[name], name)
+        self.try_prior(name, adopted)
+        return {name: adopted}
+
+    @torch.no_grad()
+    def try_prior(self, name: str, prior: Prior) -> None:
+        """Refuse a prior that would broadcast the parameter, or cannot be evaluated on it."""
+        slot, spread = self.named_slots()[name], torch.ones(self.n_features, device=self.device)
+        shape = tuple(slot.raw.shape)
+        try:
+            if isinstance(prior, Conjugate):
+                prior.counts.expand(slot.constraint.logs(slot.read()).shape)  # type: ignore[attr-defined]
+            elif hasattr(density := getattr(prior, "density", None), "batch_shape"):
+                value = self.user_value(name)
+                value.new_empty(density.batch_shape + density.event_shape).expand_as(value)  # type: ignore[union-attr]
+            prior.log_density(self, name, spread.double())
+        except RuntimeError as error:
+            raise ValueError(f"The prior does not suit {name}, of shape {shape}: {error}") from None
+
+    def absorbs_prior(self, name: str) -> bool:
+        """Whether `maximize` takes account of any prior on this slot."""
+        return name not in self.priors
+
+    def anchors(self, count: float) -> dict[str, Prior]:
+        """Priors that are worth `count` rows drawn from the present values."""
+        raise self._lacks("a prior from its own values; freeze it, or use set_prior()")
+
+    # The support.
+
+    def supports(self, x: Tensor) -> Tensor:
+        """Which entries lie in the support, whatever the parameters. NaN does not."""
+        return x.isfinite()
+
+    def tolerates(self, x: Tensor) -> Tensor:
+        return x.isnan() & self.missing
+
+    def tails(self, x: Tensor, **raws: Tensor) -> tuple[Tensor, Tensor]:
+        """`log_tails` for each entry of the support, from `raws`."""
+        raise self._lacks("a distribution function, which censoring needs")
+
+    def log_tails(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        x = rows.x.double().floor() if self.discrete else rows.x.double()
+        inside = self.supports(x)
+        lower, upper = self.tails(x.where(inside, self.safe), **self.raws(rows.given))
+        beyond, certain = torch.full_like(x, -torch.inf), 0 * x.nan_to_num(torch.nan, 0, 0)
+        lower = lower.where(inside, beyond.where(x < self.safe, certain))
+        return lower[..., 0], upper.where(inside, beyond.where(x > self.safe, certain))[..., 0]
+
+    # The start.
+
+    def gather(self, start: Start, share: Share, blocks: Any) -> Any:
+        """`statistics` added over rows."""
+        return add_up(
+            self.statistics(start.view(rows), share(rows))
+            for block in blocks
+            for rows in block.chunks(self.width(start.view(block)))
+        )
+
+    def initialize(self, start: Start, share: Share) -> None:
+        if not any(slot in start.request.slots for slot in self.find()):
+            return
+        if self.predictors():
+            self._start_from_constants(start, share)
+            return
+
         def softened(rows: Rows) -> Tensor:
             hard = share(rows)
             return hard.lerp(hard.mean(-2, keepdim=True), _SOFTENING) if hard.ndim > 1 else hard
 
-        if any(self.slots[name] in start.request.slots for name in self.closed_form):
-            self.maximize(self.gather(start.data, softened), start.request)
+        self.guess(start, softened if any(slot.edge is not None for slot in self.find()) else share)
 
-    def information(self, count: Tensor) -> dict[Slot, Information]:
-        return {
-            slot: Diagonal(count.view(count.shape + (1,) * len(slot.event_shape)))
-            for slot in self.slots.values()
+    def guess(self, start: Start, share: Share) -> None:
+        """Set the requested slots of a family that has no modules."""
+        wanted = {name: slot for name, slot in self.slots.items() if slot in start.request.slots}
+        if others := [slot for name, slot in wanted.items() if name not in self.closed_form]:
+            rows, shares = start.view(start.sample), share(start.sample)
+            climb(lambda: weighted_total(self.per_row(self.log_density, rows), shares), others)
+        if len(others) < len(wanted):
+            self.maximize(self.gather(start, share, start.data), start.request)
+
+    def _start_from_constants(self, start: Start, share: Share) -> None:
+        """Start a twin that has constants in place of the modules; linear maps begin as those."""
+        predictors, twin, request = self.predictors(), copy.copy(self), start.request
+        placement = self.find()[0].placement
+        constants = {
+            name: Slot(one.constraint, self.batch_shape, one.event_shape, None, placement)
+            for name, one in predictors.items()
         }
+        twin._modules = {"slots": nn.ModuleDict({**self.slots, **constants})}
+        twin.conditional = False
+        slots = {*constants.values(), *(slot for slot in self.find() if slot in request.slots)}
+        twin.initialize(
+            replace(start, request=Request(slots, request.spread, request.negligible)), share
+        )
+        for name, predictor in predictors.items():
+            predictor.start_at(constants[name].raw.detach(), request.slots)
+
+    # Gradient steps.
+
+    @property
+    def measures_information(self) -> bool:
+        """Whether `information` needs to see rows."""
+        return bool(self.predictors()) or self.information_is_rough
+
+    @property
+    def information_is_rough(self) -> bool:
+        """Whether it is only probed, so that the length of a step has to be learned."""
+        unknown = type(self).curvatures is Family.curvatures
+        return unknown or not all(one.linear for one in self.predictors().values())
+
+    def curvatures(self, **raws: Tensor) -> dict[str, Tensor]:
+        """One row's Fisher information for each raw value, from `raws`."""
+        raise NotImplementedError
+
+    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
+        if type(self).curvatures is not Family.curvatures:
+            raws = self.raws(None if seen is None else seen.rows.given)
+            return self.from_curvatures(self.curvatures(**raws), count, seen)
+        assert seen is not None
+        if self not in seen.memo:
+            free = [slot for slot in self.find() if not slot.frozen]
+            with torch.enable_grad():
+                scores = self.log_density(seen.rows).unsqueeze(-1)
+            squares = (
+                probe(scores, seen.shares.unsqueeze(-1), [s.raw for s in free]) if free else []
+            )
+            seen.memo[self] = {
+                slot: Diagonal(square, slot.constraint.longest_step)
+                for slot, square in zip(free, squares)
+            }
+        return seen.memo[self]
+
+    def from_curvatures(
+        self, curvatures: dict[str, Tensor], count: Tensor, seen: Seen | None
+    ) -> dict[Slot, Information]:
+        axis = len(self.batch_shape)
+        result: dict[Slot, Information] = {}
+        for name, curvature in curvatures.items():
+            slot = self.slots[name]
+            weights = count.unsqueeze(-1) if seen is None else seen.shares
+            weighted = finite(curvature) * weights.view(
+                weights.shape + (1,) * len(slot.event_shape)
+            )
+            if isinstance(slot, Predictor):
+                assert seen is not None
+                weighted = weighted.expand(*weights.shape, *slot.event_shape)
+                result |= slot.information(seen.rows.given, weighted, seen.memo)
+            else:
+                result[slot] = Diagonal(weighted.sum(axis), slot.constraint.longest_step)
+        return result
 
     def extra_repr(self) -> str:
-        return f"n_features={self.n_features}, batch_shape={tuple(self.batch_shape)}"
+        sizes = f"n_features={self.n_features}, batch_shape={tuple(self.batch_shape)}"
+        return sizes + ", missing=True" * self.missing

@@ -1,29 +1,33 @@
-"""Independent binary features."""
+"""Counts of successes: in one trial, in several, and among several outcomes."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+from typing_extensions import Unpack
 
 from ..data import Rows
-from ..model import Request
-from ..numerics import log_product
+from ..hooks import Seen
+from ..numerics import may_hold
 from ..parameters import (
     LONGEST_LOG_STEP,
-    Device,
-    Diagonal,
     Information,
-    Placement,
+    OfLogits,
     Probability,
+    Simplex,
     Slot,
+    as_value,
 )
-from .base import Family, Shape, either, resolve_batch, resolve_size
+from ..special import beta_tails
+from .arguments import Argument, Common, Reading, resolve_size
+from .columnwise import is_count
+from .exponential import ExponentialFamily
 
-__all__ = ["Bernoulli"]
+__all__ = ["Bernoulli", "Binomial", "Multinomial"]
 
 
-class Bernoulli(Family):
+class Bernoulli(ExponentialFamily):
     """Independent features that are each 1 with probability p, and otherwise 0.
 
     log p(x) = Σⱼ xⱼ log pⱼ + (1 - xⱼ) log(1 - pⱼ)
@@ -34,69 +38,192 @@ class Bernoulli(Family):
     tensor([0.2500, 0.7500, 0.0000])
     """
 
-    closed_form = ("probs",)
+    closed_form, conjugate, discrete, n_terms = ("probs",), "probs", True, 2
+    support = "0 and 1: threshold that column"
+    torch_class: ClassVar[Any] = torch.distributions.Bernoulli
+    probs, logits = Reading(), Reading("probs")
+
+    def __init__(self, *, probs: Any = None, logits: Any = None, **common: Unpack[Common]) -> None:
+        super().__init__(common, Argument(Probability(), {"probs": probs, "logits": logits}))
+
+    def trials(self, like: Tensor) -> Any:
+        return 1.0
+
+    def supports(self, x: Tensor) -> Tensor:
+        return (1 - x).mul_(x) == 0
+
+    def terms(self, x: Tensor) -> list[Tensor]:
+        return [x, self.trials(x) - x]
+
+    def natural(self, probs: Tensor) -> tuple[list[Tensor], Tensor]:
+        return [logsigmoid(probs), logsigmoid(-probs)], torch.zeros_like(probs)
+
+    def compact(self, coefficients: list[Tensor], partition: Tensor) -> tuple[list[Tensor], Tensor]:
+        successes, failures = coefficients
+        if may_hold(failures.isinf()):
+            return coefficients, partition
+        return [successes - failures], -self.trials(failures) * failures
+
+    def complete(self, count: Tensor, totals: Tensor, eps: float) -> Tensor:
+        if totals.shape[-2] == 2:
+            return totals
+        # Rounded up, because a difference cannot show that there were no failures at all.
+        trials = (self.trials(count) * count).unsqueeze(-2)
+        return torch.cat([totals, (trials - totals).maximum(eps * trials)], -2)
+
+    def expected(self, probs: Tensor) -> Tensor:
+        return self.trials(probs) * probs.sigmoid()
+
+    def expected_terms(self, probs: Tensor) -> list[Tensor]:
+        return [self.expected(probs), self.expected(-probs)]
+
+    def curvatures(self, probs: Tensor) -> dict[str, Tensor]:
+        return {"probs": self.expected(probs) * (-probs).sigmoid()}
+
+    def solve(
+        self, means: list[Tensor], held: dict[str, Tensor], spread: Tensor
+    ) -> dict[str, Tensor]:
+        return {"probs": means[0].log() - means[1].log()}
+
+    def pseudo_statistics(self, counts: Tensor, rate: Any) -> tuple[Tensor, list[Tensor]]:
+        return counts.sum(-1) / self.trials(counts), list(counts.unbind(-1))
+
+    def tails(self, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        left = self.trials(x) - x
+        upper, lower = beta_tails(x + 1, left.clamp_min(1), probs.clamp(-700, 700))
+        return lower.where(left > 0, 0.0), upper.where(left > 0, -torch.inf)
+
+    def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
+        return torch.bernoulli(probs.sigmoid(), generator=generator)
+
+
+class Binomial(Bernoulli):
+    """Independent counts of successes in `total_count` trials, which is one number or one a column.
+
+    Where the trials differ between rows, use a `Multinomial` of successes and failures.
+
+    >>> round(Binomial(total_count=10**7, probs=0.001)(1e4).item(), 5)
+    -5.52362
+    """
+
+    support, torch_class = "counts from 0 to total_count", torch.distributions.Binomial
+
+    def __init__(
+        self, *, total_count: Any, probs: Any = None, logits: Any = None, **common: Unpack[Common]
+    ) -> None:
+        trials: Any = as_value(total_count, "total_count")
+        if trials.ndim > 1 or not (is_count(trials) & (trials > 0)).all():
+            raise ValueError("total_count must be a positive integer, or one for each column.")
+        if trials.numel() > 1:
+            common["n_features"] = resolve_size("n_features", common.get("n_features"), len(trials))
+        super().__init__(probs=probs, logits=logits, **common)
+        self.total_count = trials.long().squeeze().tolist()
+
+    def trials(self, like: Tensor) -> Any:
+        total = self.total_count
+        return like.new_tensor(total) if isinstance(total, list) else float(total)
+
+    def supports(self, x: Tensor) -> Tensor:
+        return is_count(x) & (x <= self.trials(x))
+
+    def log_base(self, x: Tensor) -> Tensor:
+        x = x.double()
+        n = self.trials(x) + x.new_zeros(1)
+        return (n + 1).lgamma() - (x + 1).lgamma() - (n - x + 1).lgamma()
+
+    def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
+        return torch.binomial(
+            self.trials(probs) + torch.zeros_like(probs), probs.sigmoid(), generator
+        )
+
+    def torch_arguments(self, probs: Tensor) -> dict[str, Any]:
+        return {"total_count": self.trials(probs), "probs": probs.sigmoid()}
+
+    def narrow(self, columns: list[int], known: Rows | None) -> None:
+        super().narrow(columns, known)
+        if isinstance(self.total_count, list):
+            self.total_count = [self.total_count[column] for column in columns]
+
+
+class Multinomial(ExponentialFamily):
+    """Counts of `n_features` outcomes in each row's own number of trials.
+
+    `probs` or `logits` is `(*batch_shape, n_features)`. `total_count` is the number of trials in
+    a draw, and in one row of an `anchored` prior; it does not restrict the data.
+
+    >>> round(Multinomial(probs=[0.5, 0.25, 0.25])([2, 1, 0]).exp().item(), 4)
+    0.1875
+    """
+
+    closed_form, conjugate, joint, support = ("probs",), "probs", True, "rows of counts"
+    torch_class = torch.distributions.Multinomial
+    probs, logits = Reading(), Reading("probs")
 
     def __init__(
         self,
         *,
-        n_features: int | None = None,
+        total_count: int = 1,
         probs: Any = None,
         logits: Any = None,
-        batch_shape: Shape = None,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
+        **common: Unpack[Common],
     ) -> None:
-        raw = either(Probability(), probs=probs, logits=logits)
-        shape = () if raw is None else raw.shape
-        d = resolve_size("n_features", n_features, *shape[-1:])
-        batch = resolve_batch(batch_shape, shape[:-1])
-        placement = Placement.of(dtype, device, probs, logits)
-        super().__init__(
-            d, batch, probs=Slot(Probability(), batch, (d,), raw, placement, noise=0.5)
-        )
+        super().__init__(common, Argument(Simplex(), {"probs": probs, "logits": logits}))
+        self.total_count = resolve_size("total_count", total_count)
+
+    def supports_entries(self, x: Tensor) -> Tensor:
+        return is_count(x)
+
+    def supports(self, x: Tensor) -> Tensor:
+        return is_count(x).all(-1, keepdim=True)
+
+    def log_base(self, x: Tensor) -> Tensor:
+        x = x.double()
+        return (x.sum(-1, True) + 1).lgamma() - (x + 1).lgamma().sum(-1, True)
+
+    def natural(self, probs: Tensor) -> tuple[list[Tensor], Tensor]:
+        return [probs.log_softmax(-1)], torch.zeros_like(probs[..., :1])
+
+    def expected(self, probs: Tensor) -> Tensor:
+        return self.total_count * probs.softmax(-1)
+
+    def _cancels(self, coefficients: list[Tensor], raws: dict[str, Tensor]) -> bool:
+        return True  # the parameters do not show how large the counts are
 
     @property
-    def probs(self) -> Tensor:
-        return self.slots["probs"].value()
+    def measures_information(self) -> bool:
+        return True
 
-    @property
-    def logits(self) -> Tensor:
-        return self.slots["probs"].read().to(self.dtype)
+    def curvatures(self, probs: Tensor) -> dict[str, Tensor]:
+        return {"probs": 2 * probs.softmax(-1) * (1 - probs.softmax(-1))}
 
-    def log_density(self, rows: Rows) -> Tensor:
-        logits = self.slots["probs"].read()
-        log_probs = logsigmoid(torch.cat([logits, -logits], -1))
-        x = rows.x.double().T
-        outside = (x * (1 - x)).abs().gt(0).any(0)
-        return log_product(log_probs, torch.cat([x, 1 - x])).masked_fill(outside, -torch.inf)
+    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
+        assert seen is not None
+        trials = seen.shares * seen.rows.x.nansum(-1, dtype=torch.float64)
+        if self.predictors():
+            return super().information(count, Seen(seen.rows, trials, seen.memo))
+        slot = self.slots["probs"]
+        return {slot: OfLogits(trials.sum(-1, True) * slot(), LONGEST_LOG_STEP)}
 
-    def draw(self, index: Tensor, generator: torch.Generator | None) -> Tensor:
-        probs = self.slots["probs"]().reshape(-1, self.n_features)
-        return torch.bernoulli(probs[index], generator=generator)
+    def solve(
+        self, means: list[Tensor], held: dict[str, Tensor], spread: Tensor
+    ) -> dict[str, Tensor]:
+        total = means[0].sum(-1, True)
+        return {"probs": (means[0] / total).log().where(total > 0, self.slots["probs"].read())}
 
-    def statistics(self, rows: Rows, shares: Tensor) -> tuple[Tensor, Tensor]:
-        x = rows.x.double()
-        return shares @ x, shares @ (1 - x)
+    def pseudo_statistics(self, counts: Tensor, rate: Any) -> tuple[Tensor, list[Tensor]]:
+        return counts.sum(-1, True), [counts]
 
-    def expected_statistics(self, count: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.slots["probs"].read()
-        return count[..., None] * logits.sigmoid(), count[..., None] * (-logits).sigmoid()
+    def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
+        shares = probs.softmax(-1)
+        of_rest = (shares / shares.flip(-1).cumsum(-1).flip(-1)).nan_to_num(0.0).clamp_max(1)
+        draws, left = torch.empty_like(shares), torch.full_like(shares[:, 0], self.total_count)
+        for column in range(self.n_features):
+            draws[:, column] = torch.binomial(left, of_rest[:, column], generator)
+            left = left - draws[:, column]
+        return draws
 
-    def maximize(self, sums: tuple[Tensor, Tensor], request: Request) -> None:
-        slot, (ones, zeros) = self.slots["probs"], sums
-        if slot in request.slots:
-            slot.write(ones.log() - zeros.log(), ones[..., 0] + zeros[..., 0] > request.negligible)
+    def torch_arguments(self, probs: Tensor) -> dict[str, Any]:
+        return {"total_count": self.total_count, "probs": probs.softmax(-1)}
 
-    def width(self, rows: Rows) -> int:
-        return self.batch_shape.numel() + self.n_features
-
-    def unsupported(self, x: Tensor) -> tuple[Tensor, str]:
-        return (x != 0) & (x != 1), "A Bernoulli takes only 0 and 1: threshold that column."
-
-    def centres(self) -> Tensor | None:
-        return None if self.slots["probs"].is_placeholder else self.slots["probs"]()
-
-    def information(self, count: Tensor) -> dict[Slot, Information]:
-        logits = self.slots["probs"].read()
-        variance = logits.sigmoid() * (-logits).sigmoid()
-        return {self.slots["probs"]: Diagonal(count[..., None] * variance, LONGEST_LOG_STEP)}
+    def embed(self, x: Tensor) -> Tensor:
+        return (x / x.sum(-1, True)).sqrt()

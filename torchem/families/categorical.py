@@ -3,20 +3,27 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from ..data import Rows
-from ..model import Request
-from ..parameters import LONGEST_LOG_STEP, Device, Information, OfLogits, Placement, Simplex, Slot
-from .base import Family, Shape, check, either, resolve_batch, resolve_size
+from ..hooks import Request, Seen
+from ..kernels import FusedLinear, Linear, select
+from ..parameters import LONGEST_LOG_STEP, Information, OfLogits, Placement, Simplex, Slot
+from ..priors import Conjugate, Prior
+from .arguments import Argument, Common, Reading, resolve_size
+from .base import Family, average
+from .columnwise import Columnwise, is_count
 
-__all__ = ["Categorical"]
+__all__ = ["Categorical", "Choice"]
 
 # More categories than this are embedded as random signs, not one-hot.
 _EMBEDDING_SIZE = 16
+# With more than this, looking a score up beats a kernel's product with one-hot columns.
+_MOST_FUSED = 64
 
 
-class Categorical(Family):
+class Categorical(Columnwise):
     """Independent features with values 0 to C - 1.
 
     log p(x) = Σⱼ log p[j, xⱼ]
@@ -27,94 +34,175 @@ class Categorical(Family):
     tensor([0.2000, 0.8000, 0.0000])
     """
 
-    closed_form = ("probs",)
+    closed_form, discrete, torch_class = ("probs",), True, torch.distributions.Categorical
+    probs = Reading()
 
     def __init__(
         self,
         *,
         n_categories: int | None = None,
-        n_features: int | None = None,
         probs: Any = None,
         logits: Any = None,
-        batch_shape: Shape = None,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
+        **common: Unpack[Common],
     ) -> None:
-        raw = either(Simplex(), probs=probs, logits=logits)
-        if raw is not None and raw.softmax(-1).isnan().any():
+        argument = Argument(Simplex(), {"probs": probs, "logits": logits})
+        if argument.raw is not None and argument.raw.softmax(-1).isnan().any():
             raise ValueError("logits must be below +inf, and not all -inf.")
-        shape = () if raw is None else raw.shape
-        c = resolve_size("n_categories", n_categories, *shape[-1:], default=None)
-        d = resolve_size("n_features", n_features, *shape[-2:-1])
-        batch = resolve_batch(batch_shape, shape[:-2])
-        placement = Placement.of(dtype, device, probs, logits)
-        super().__init__(d, batch, probs=Slot(Simplex(), batch, (d, c), raw, placement, noise=0.5))
+        found = argument.sizes()
+        if isinstance(argument.source, nn.Module):  # it returns every column's table
+            found = tuple(size // (common.get("n_features") or 1) for size in found)
+        c = resolve_size("n_categories", n_categories, *found, default=None)
+        super().__init__(common, argument, event=(c,))
         self.n_categories = c
 
-    @classmethod
-    def of_weights(
-        cls, k: int, weights: Tensor | None, batch: torch.Size, placement: Placement
-    ) -> "Categorical":
-        """A composite's choice among k parts. Its placeholder is uniform."""
-        raw = None if weights is None else check(Simplex(), weights.unsqueeze(-2), "weights")
-        choice = cls(logits=torch.zeros(k, device="cpu"), batch_shape=batch)
-        choice.slots["probs"] = Slot(Simplex(), batch, (1, k), raw, placement)
-        return choice
-
     @property
-    def probs(self) -> Tensor:
-        return self.slots["probs"].value()
-
-    @property
-    def logits(self) -> Tensor:
-        """The log-probabilities."""
-        return self.log_probs().to(self.dtype)
+    def logits(self) -> Any:
+        """The log-probabilities, or the module that gives the logits."""
+        slot = self.slots["probs"]
+        if getattr(slot, "keyword", None) == "logits":
+            return slot.module
+        return self.probs.log() if self.predictors() else self.log_probs().to(self.dtype)
 
     def log_probs(self) -> Tensor:
-        return self.slots["probs"].read().log_softmax(-1)
+        return self.constants()["probs"].log_softmax(-1)
 
-    def _codes(self, x: Tensor) -> Tensor:
-        return x.detach().nan_to_num(0.0).clamp(0, self.n_categories - 1).long()
+    def supports(self, x: Tensor) -> Tensor:
+        return is_count(x) & (x < self.n_categories)
 
-    def _cells(self, x: Tensor) -> Tensor:
-        """Each entry's index in the flattened `(n_features, n_categories)` table."""
-        starts = torch.arange(self.n_features, device=x.device) * self.n_categories
-        return self._codes(x) + starts
+    def unsupported(self, x: Tensor) -> tuple[Tensor, str]:
+        remedy = "recode that column, or raise n_categories"
+        bad, _ = super().unsupported(x)
+        return bad, f"The categories are 0 to {self.n_categories - 1}: {remedy}."
+
+    def _cells(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Each entry's index in the flattened table, or just past it if unobserved; the verdict."""
+
+        def compute() -> tuple[Tensor, Tensor]:
+            x, inside, verdict = self.screen(rows.x, self.integrates(rows))
+            cells = x.long() + torch.arange(self.n_features, device=x.device) * self.n_categories
+            spare = self.n_features * self.n_categories
+            # Through x, so that scores have a gradient by it, though that is 0.
+            return cells if inside is None else cells.where(inside, spare), verdict + 0 * x.sum(-1)
+
+        return rows.remember((self.token, "cells"), compute)
+
+    def fuses(self, rows: Rows) -> bool:
+        suits = bool(self.batch_shape) and not self.conditional and self.n_categories <= _MOST_FUSED
+        return suits and select(rows.x, self.batch_shape.numel(), rows.plan) is not None
+
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> FusedLinear | None:
+        if not self.fuses(rows):
+            return None
+        table = self.log_probs()
+
+        def one_hot() -> tuple[Tensor, Tensor]:
+            x, inside, verdict = self.screen(rows.x, self.integrates(rows))
+            terms = x.new_zeros(
+                *x.shape, self.n_categories, dtype=torch.promote_types(x.dtype, torch.float32)
+            )
+            ones = (
+                torch.ones_like(terms[..., :1]) if inside is None else inside[..., None].to(terms)
+            )
+            return terms.scatter_(-1, x.long()[..., None], ones).flatten(1), verdict + 0 * x.sum(-1)
+
+        terms, base = rows.remember((self.token, "one-hot"), one_hot)
+        offset = table.new_zeros(self.batch_shape) + (0 if log_weights is None else log_weights)
+        backend: Any = select(rows.x, self.batch_shape.numel(), rows.plan)
+        return FusedLinear(
+            backend,
+            terms,
+            base,
+            Linear(table.flatten(-2), offset),
+            lambda _, sums: sums.reshape(table.shape),
+        )
+
+    def fused_width(self, rows: Rows) -> int:
+        return -(-self.n_features * self.n_categories // 64)
+
+    def width(self, rows: Rows) -> int:
+        k = self.batch_shape.numel()
+        if self.fuses(rows):
+            return self.fused_width(rows) + -(-k // 16)
+        return k * self.n_features * (self.n_categories if self.conditional else 1)
 
     def log_density(self, rows: Rows) -> Tensor:
-        x = rows.x
-        total = self.log_probs().flatten(-2)[..., self._cells(x)].sum(-1)
-        outside = ((x - self._codes(x)).abs() > 0).any(-1)
-        return (total + 0 * x.sum(-1)).masked_fill(outside, -torch.inf)  # NaN stays NaN
+        if fused := self.fuse(rows):
+            return fused.scores()
+        cells, verdict = self._cells(rows)
+        table = nn.functional.pad(
+            self.raws(rows.given)["probs"].log_softmax(-1).flatten(-2), (0, 1)
+        )
+        if self.conditional:
+            return table.gather(-1, cells.expand(*self.batch_shape, -1, -1)).sum(-1) + verdict
+        return table.squeeze(-2)[..., cells].sum(-1) + verdict
 
-    def draw(self, index: Tensor, generator: torch.Generator | None) -> Tensor:
-        # One sorted sequence of every row's cumulative sums: unlike multinomial, any size works.
-        cumulative = self.slots["probs"]().reshape(-1, self.n_categories).cumsum(-1)
-        table_rows = torch.arange(len(cumulative), device=index.device)
-        steps = (cumulative / cumulative[:, -1:] + 2 * table_rows[:, None]).flatten()
-        row = table_rows.view(-1, self.n_features)[index]
-        uniform = torch.rand(row.shape, generator=generator, dtype=steps.dtype, device=row.device)
-        target = torch.minimum(uniform + 2 * row, (2 * row + 1).double().nextafter(steps[0] * 0))
-        return torch.searchsorted(steps, target, right=True) - row * self.n_categories
-
-    def statistics(self, rows: Rows, shares: Tensor) -> Tensor:
-        counts = shares.new_zeros(*self.batch_shape, self.n_features * self.n_categories)
+    def statistics(self, rows: Rows, shares: Tensor) -> Any:
+        if self.predictors():
+            return ()
+        if fused := self.fuse(rows):
+            return fused.sums(shares, rows.plan)
+        counts = shares.new_zeros(*self.batch_shape, self.n_features * self.n_categories + 1)
         each = shares[..., None].expand(*shares.shape, self.n_features).flatten(-2)
-        counts.index_add_(-1, self._cells(rows.x).flatten(), each)
-        return counts.unflatten(-1, (self.n_features, self.n_categories))
+        counts.index_add_(-1, self._cells(rows)[0].flatten(), each)
+        return counts[..., :-1].unflatten(-1, (self.n_features, self.n_categories))
 
-    def expected_statistics(self, count: Tensor) -> Tensor:
-        return count[..., None, None] * self.slots["probs"]()
+    def expected_statistics(self, count: Tensor) -> Any:
+        return () if self.predictors() else count[..., None, None] * self.slots["probs"]()
+
+    def absorbs_prior(self, name: str) -> bool:
+        return name not in self.priors or isinstance(self.priors[name], Conjugate)
+
+    def anchors(self, count: float) -> dict[str, Prior]:
+        if self.predictors():
+            return super().anchors(count)
+        counts = count * self.slots["probs"]()
+        return {"probs": Conjugate(counts, None, counts.new_zeros(()))}
 
     def maximize(self, sums: Tensor, request: Request) -> None:
         slot = self.slots["probs"]
         if slot in request.slots:
-            slot.assign(sums, sums[..., 0, :].sum(-1) > request.negligible)
+            if isinstance(prior := self.priors.get("probs"), Conjugate):
+                sums = sums + prior.pseudo_counts(slot)
+            count = sums.sum(-1, keepdim=True)
+            self.update(request, count, probs=(sums / count).log())
 
-    def unsupported(self, x: Tensor) -> tuple[Tensor, str]:
-        x = x.double()
-        remedy = "recode that column, or raise n_categories"
-        return x != self._codes(x), f"The categories are 0 to {self.n_categories - 1}: {remedy}."
+    def curvatures(self, probs: Tensor) -> dict[str, Tensor]:
+        p, c = probs.softmax(-1), self.n_categories
+        return {"probs": p * (1 - p) * (c / max(c - 1, 1))}
+
+    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
+        if self.predictors():
+            return super().information(count, seen)
+        slot = self.slots["probs"]
+        return {slot: OfLogits(count[..., None, None] * slot(), LONGEST_LOG_STEP)}
+
+    def tails(self, x: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+        reached = torch.arange(self.n_categories, device=x.device) <= x[..., None]
+        p = probs.softmax(-1)
+        lower, upper = (p * reached).sum(-1), (p * ~reached).sum(-1)
+        return tuple(t.clamp_min(1e-300).log().where(t > 0, -torch.inf) for t in (lower, upper))  # type: ignore[return-value]
+
+    def generate(
+        self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
+    ) -> Tensor:
+        if self.conditional:
+            table = self.raws_at(index, given)["probs"]
+            index = torch.arange(len(index), device=index.device)
+        else:
+            table = self.constants()["probs"]
+        # One sorted sequence of every row's cumulative sums: unlike multinomial, any size works.
+        cumulative = table.softmax(-1).reshape(-1, self.n_categories).cumsum(-1)
+        table_rows = torch.arange(len(cumulative), device=index.device)
+        steps = (cumulative / cumulative[:, -1:] + 2 * table_rows[:, None]).flatten()
+        row = table_rows.view(-1, self.n_features)[index]
+        uniform = torch.rand(row.shape, generator=generator, dtype=steps.dtype, device=row.device)
+        target = torch.minimum(uniform + 2 * row, (2 * row + 1).double().nextafter(uniform * 0))
+        return torch.searchsorted(steps, target, right=True) - row * self.n_categories
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        probs = average(self.raws(rows.given)["probs"].softmax(-1).flatten(-2), shares, axes)
+        peak, modes = probs.unflatten(-1, (self.n_features, -1)).max(-1)
+        return modes + 0 * peak  # NaN for a row of probability 0
 
     def _embeddings(self) -> Tensor:
         if self.n_categories <= _EMBEDDING_SIZE:
@@ -124,15 +212,44 @@ class Categorical(Family):
         return torch.randint(2, shape, generator=generator, device="cpu").to(self.device)
 
     def embed(self, x: Tensor) -> Tensor:
-        return self._embeddings().to(x.dtype)[self._codes(x)].flatten(1)
+        codes = x.nan_to_num(0.0).clamp(0, self.n_categories - 1).long()
+        return (self._embeddings().to(x.dtype)[codes] + 0 * x[..., None]).flatten(1)
 
     def centres(self) -> Tensor | None:
         slot = self.slots["probs"]
-        return None if slot.is_placeholder else (slot() @ self._embeddings().double()).flatten(-2)
-
-    def information(self, count: Tensor) -> dict[Slot, Information]:
-        slot = self.slots["probs"]
-        return {slot: OfLogits(count[..., None, None] * slot(), LONGEST_LOG_STEP)}
+        if self.predictors() or slot.is_placeholder:
+            return None
+        return (slot() @ self._embeddings().double()).flatten(-2)
 
     def extra_repr(self) -> str:
         return f"n_categories={self.n_categories}, {super().extra_repr()}"
+
+
+class Choice(Categorical):
+    """A composite's choice among k parts. Its placeholder is uniform, and it has no column axis."""
+
+    def __init__(self, k: int, batch: torch.Size, placement: Placement, **forms: Any) -> None:
+        argument = Argument(Simplex(), forms, noise=0.0)
+        if argument.raw is not None:
+            argument.raw = argument.raw.unsqueeze(-2)
+        Family.__init__(self, 1, batch, probs=argument.build(batch, (1, k), placement))
+        self.n_categories = k
+
+    def log_weights(self, given: Tensor | None) -> Tensor:
+        """`(*batch, k, n)`, or with 1 in place of n."""
+        return self.raws(given)["probs"].squeeze(-2).log_softmax(-1).mT
+
+    def user_value(self, name: str) -> Tensor:
+        value = super().user_value(name)
+        return value.squeeze(-2) if name == "probs" else value
+
+    def set_value(self, name: str, value: Tensor) -> None:
+        super().set_value(name, torch.atleast_1d(value).unsqueeze(-2) if name == "probs" else value)
+
+    def try_prior(self, name: str, prior: Prior) -> None:
+        if isinstance(prior, Conjugate):
+            prior.counts, prior.constant = prior.counts.unsqueeze(-2), prior.constant.unsqueeze(-1)
+        super().try_prior(name, prior)
+
+    def anchors(self, count: float) -> dict[str, Prior]:
+        return super().anchors(count * self.n_categories)

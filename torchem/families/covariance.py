@@ -1,22 +1,33 @@
 """The structures of a covariance. Tying is separate: a batch axis of size one."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributions, nn
 
-from ..numerics import may_hold
+from ..numerics import invert_lower, may_hold
 from ..parameters import (
     LONGEST_LOG_STEP,
+    Constraint,
     Diagonal,
+    Factors,
     Information,
+    OfFactors,
     OfMean,
     OfWhitener,
+    Placement,
+    Positive,
     PositiveDefinite,
     Variances,
+    as_value,
 )
+from ..statistics import Bordered
+from . import surveys
+from .arguments import Argument, check, resolve_size
+from .gaps import Gaps
 
-__all__ = ["STRUCTURES", "OneByOne", "Structure"]
+__all__ = ["STRUCTURES", "LowRank", "Scatter", "Structure"]
 
 
 class Structure:
@@ -26,6 +37,7 @@ class Structure:
     full = False
     # Axes of one covariance as users see it.
     ndim = 1
+    rank = 0
 
     def event_shape(self, d: int) -> tuple[int, ...]:
         return (d,)
@@ -40,6 +52,35 @@ class Structure:
         """Variances `(..., D)` in the shape of `log_scales`."""
         return variances
 
+    def log_marginal_scales(self, raw: Tensor) -> Tensor:
+        """Half the log of the covariance's diagonal."""
+        return raw
+
+    def precisions(self, raw: Tensor, d: int) -> Tensor:
+        """The diagonal of the inverse."""
+        return (-2 * raw).exp()
+
+    def from_variances(self, variances: Tensor, generator: torch.Generator) -> Tensor:
+        """The raw values of a start with about this diagonal."""
+        return self.constraint.to_raw(self.over_columns(variances))
+
+    def scaled(self, raw: Tensor, log_factor: Tensor) -> Tensor:
+        """With all standard deviations times a factor for each model."""
+        return raw + log_factor.unsqueeze(-1)
+
+    def survey(self, raw: Tensor, z: Tensor, gaps: Gaps | None) -> surveys.Survey:
+        """`raw` has an axis for the rows."""
+        return surveys.of_diagonal(raw.mT, z, gaps)
+
+    def narrow(
+        self, raw: Tensor, d: int, columns: list[int], conditions: bool
+    ) -> tuple["Structure", Tensor]:
+        """The covariance of some columns, alone or given the others."""
+        return self, raw if raw.shape[-1] == 1 else raw[..., columns]
+
+    def normal(self, mean: Tensor, raw: Tensor) -> distributions.Distribution:
+        return distributions.Independent(distributions.Normal(mean, raw.exp().to(mean.dtype)), 1)
+
     def bounds(self, log_floor: Tensor) -> Tensor:
         """Lower bounds on the raw values."""
         return log_floor
@@ -53,7 +94,7 @@ class Structure:
         variances = self.over_columns(torch.add(covariance, squares, alpha=4e-15))
         return self.constraint.to_raw(torch.maximum(variances, floor))
 
-    def colour(self, raw: Tensor, index: Tensor, noise: Tensor) -> Tensor:
+    def colour(self, raw: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
         """Give standard normal rows the covariances at `index` of the flat batch."""
         return noise.mul_(raw.exp().to(noise.dtype).index_select(0, index))
 
@@ -113,6 +154,37 @@ class Full(Structure):
         at_risk = torch.linalg.cholesky_ex(value.detach() - margin).info != 0
         return value + margin * at_risk[..., None, None]
 
+    def log_marginal_scales(self, raw: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(invert_lower(self.constraint.whitener(raw)), dim=-1).log()
+
+    def precisions(self, raw: Tensor, d: int) -> Tensor:
+        return self.constraint.whitener(raw).square().sum(-2)
+
+    def from_variances(self, variances: Tensor, generator: torch.Generator) -> Tensor:
+        return (variances.log() / 2).diag_embed()
+
+    def scaled(self, raw: Tensor, log_factor: Tensor) -> Tensor:
+        return raw + log_factor.unsqueeze(-1).expand(*log_factor.shape, raw.shape[-1]).diag_embed()
+
+    def survey(self, raw: Tensor, z: Tensor, gaps: Gaps | None) -> surveys.Survey:
+        return surveys.of_whitener(self.constraint.whitener(raw.squeeze(-3)), z, gaps)
+
+    def narrow(
+        self, raw: Tensor, d: int, columns: list[int], conditions: bool
+    ) -> tuple[Structure, Tensor]:
+        # By QR, which unlike forming the covariance does not square its condition number.
+        order = [column for column in range(d) if column not in columns] * conditions + columns
+        upper = torch.linalg.qr(invert_lower(self.constraint.whitener(raw))[..., order, :].mT).R
+        upper = upper[..., -len(columns) :, -len(columns) :]
+        raw = self.constraint.from_factor(
+            (upper * upper.diagonal(dim1=-2, dim2=-1).sign()[..., None]).mT
+        )
+        return (self, raw) if len(columns) > 1 else (OneByOne(), raw[..., 0])
+
+    def normal(self, mean: Tensor, raw: Tensor) -> distributions.Distribution:
+        factor = invert_lower(self.constraint.whitener(raw)).to(mean.dtype)
+        return distributions.MultivariateNormal(mean, scale_tril=factor)
+
     def bounds(self, log_floor: Tensor) -> Tensor:
         diagonal = torch.eye(log_floor.shape[-1], dtype=torch.bool, device=log_floor.device)
         return log_floor[..., None].where(diagonal, -torch.inf)
@@ -139,7 +211,7 @@ class Full(Structure):
         log_scales.copy_(torch.maximum(variances, floor).log()).mul_(0.5)
         return raw
 
-    def colour(self, raw: Tensor, index: Tensor, noise: Tensor) -> Tensor:
+    def colour(self, raw: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
         # One solve for each covariance, since gathering a matrix for each row is D times larger.
         whiteners = self.constraint.whitener(raw).to(noise.dtype)
         used, counts = index.unique(return_counts=True)
@@ -167,6 +239,90 @@ class OneByOne(Structure):
         return value[..., None]
 
 
+class LowRank(Structure):
+    """A few factors and a variance for each column. Only `to_value` forms a D by D matrix."""
+
+    constraint = Factors()
+    ndim = 2
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+    def event_shape(self, d: int) -> tuple[int, ...]:
+        return (d, 1 + self.rank)
+
+    def from_user(self, value: Tensor, d: int) -> Tensor:
+        return value.new_zeros(())  # the constraint refuses it
+
+    def log_marginal_scales(self, raw: Tensor) -> Tensor:
+        return ((2 * raw[..., 0]).exp() + raw[..., 1:].square().sum(-1)).log() / 2
+
+    def _posterior(self, unitless: Tensor) -> Tensor:
+        """The inverse of the Cholesky factor of the factors' posterior precision."""
+        identity = torch.eye(self.rank, dtype=unitless.dtype, device=unitless.device)
+        return invert_lower(torch.linalg.cholesky_ex(unitless.mT @ unitless + identity).L)
+
+    def precisions(self, raw: Tensor, d: int) -> Tensor:
+        unitless = raw[..., 1:] * (-raw[..., :1]).exp()
+        explained = (unitless @ self._posterior(unitless).mT).square().sum(-1)
+        return (1 - explained) * (-2 * raw[..., 0]).exp()
+
+    def from_variances(self, variances: Tensor, generator: torch.Generator) -> Tensor:
+        shape, halves = (*variances.shape, self.rank), variances.unsqueeze(-1) / 2
+        directions = torch.randn(shape, generator=generator, device="cpu").to(variances)
+        return torch.cat([halves.log() / 2, directions * (halves / self.rank).sqrt()], -1)
+
+    def scaled(self, raw: Tensor, log_factor: Tensor) -> Tensor:
+        log_factor = log_factor[..., None, None]
+        return torch.cat([raw[..., :1] + log_factor, raw[..., 1:] * log_factor.exp()], -1)
+
+    def survey(self, raw: Tensor, z: Tensor, gaps: Gaps | None) -> surveys.Survey:
+        return surveys.of_factors(raw.squeeze(-3), z, gaps)
+
+    def narrow(
+        self, raw: Tensor, d: int, columns: list[int], conditions: bool
+    ) -> tuple[Structure, Tensor]:
+        kept, known = raw[..., columns, :], raw[..., [j for j in range(d) if j not in columns], :]
+        if conditions:
+            kept[..., 1:] = (
+                kept[..., 1:] @ self._posterior(known[..., 1:] * (-known[..., :1]).exp()).mT
+            )
+        return self, kept
+
+    def normal(self, mean: Tensor, raw: Tensor) -> distributions.Distribution:
+        loadings, noise = raw[..., 1:].to(mean.dtype), (2 * raw[..., 0]).exp().to(mean.dtype)
+        return distributions.LowRankMultivariateNormal(mean, loadings, noise)
+
+    def bounds(self, log_floor: Tensor) -> Tensor:
+        return nn.functional.pad(log_floor.unsqueeze(-1), (0, self.rank), value=-torch.inf)
+
+    def loadings(self, sums: Bordered, mean: Tensor, centred: bool) -> Tensor:
+        """The regression on the factors, times the root of their own scatter.
+
+        Fitting that scatter too, and folding it in, converges much faster than plain EM.
+        """
+        origin = sums.inputs.mean() if centred else torch.zeros_like(sums.inputs.origin)
+        sums = sums.about(origin, mean)
+        factor = torch.linalg.cholesky_ex(sums.inputs.second).L
+        return torch.linalg.solve_triangular(
+            factor.mT, sums.cross, upper=True, left=False
+        ).nan_to_num(0.0, 0.0, 0.0)
+
+    def colour(self, raw: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
+        noise = super().colour(raw[..., 0], index, noise, generator)
+        for loadings in raw[..., 1:].to(noise.dtype).unbind(-1):
+            noise.addcmul_(
+                loadings[index], torch.empty_like(noise[:, :1]).normal_(generator=generator)
+            )
+        return noise
+
+    def information(
+        self, raw: Tensor, d: int, count: Tensor, pooled: Tensor
+    ) -> tuple[Information, Information]:
+        both = OfFactors(raw, count.unsqueeze(-1))
+        return both, both
+
+
 _FULL, _DIAGONAL, _SPHERICAL = Full(), Structure(), Spherical()
 STRUCTURES = {
     "full": _FULL,
@@ -176,3 +332,93 @@ STRUCTURES = {
     "tied_diag": _DIAGONAL,
     "tied_spherical": _SPHERICAL,
 }
+
+
+class Scatter(NamedTuple):
+    """The keywords that describe a covariance."""
+
+    kind: str
+    matrix: Any = None
+    log_scale: Any = None
+    rank: int | None = None
+    loadings: Any = None
+    noise: Any = None
+
+    @staticmethod
+    def of_scales(
+        kind: str, scale: Any, log_scale: Any, matrix: Any = None, *factors: Any
+    ) -> "Scatter":
+        """With standard deviations as one more form."""
+        if scale is not None:
+            logs = Argument(Positive(), {"scale": scale, "log_scale": log_scale}).raw
+            if logs is None:
+                raise TypeError("Give a module as log_scale=.")
+            # A list leaves the dtype open, as the user's own value does unless it is float64.
+            log_scale = (
+                logs if Placement.of(None, None, scale).dtype == torch.float64 else logs.tolist()
+            )
+        return Scatter(kind, matrix, log_scale, *factors)
+
+    @property
+    def tied(self) -> bool:
+        return self.kind.startswith("tied")
+
+    def sizes(self) -> list[int]:
+        """The number of columns, as far as the values show it."""
+        if self.kind not in (kinds := [*STRUCTURES, "low_rank"]):
+            raise ValueError(f"covariance_type must be one of {kinds}, not {self.kind!r}.")
+        of_factors = any(value is not None for value in (self.rank, self.loadings, self.noise))
+        if of_factors != (self.kind == "low_rank"):
+            raise ValueError("covariance_type='low_rank' goes with rank=, or loadings= and noise=.")
+        if self.kind.endswith("spherical"):
+            return []
+        values = {"covariance": self.matrix, "log_scale": self.log_scale, "noise": self.noise}
+        found = [Argument(Constraint(), {name: value}).sizes() for name, value in values.items()]
+        found.append(Argument(Constraint(), {"loadings": self.loadings}).sizes(-2))
+        return [size for sizes in found for size in sizes]
+
+    def resolve(self, name: str, d: int) -> tuple[Structure, Argument]:
+        """The structure, and the argument for its slot."""
+        if self.kind == "low_rank":
+            return self._of_factors(name, d)
+        structure = OneByOne() if STRUCTURES[self.kind].full and d == 1 else STRUCTURES[self.kind]
+        forms = {name: self.matrix, "log_scale": self.log_scale}
+        if any(isinstance(value, nn.Module) for value in forms.values()):
+            if structure.full:
+                raise ValueError(
+                    "A module can give variances, but no matrix: pass covariance_type='diag'."
+                )
+        elif self.matrix is not None:
+            forms[name] = structure.from_user(as_value(self.matrix, name), d)  # type: ignore[arg-type]
+        argument = Argument(structure.constraint, forms, noise=0.0, tied=self.tied)
+        if (raw := argument.raw) is not None:
+            if self.log_scale is not None:
+                raw = raw.unsqueeze(-1) if not structure.ndim else torch.atleast_1d(raw)
+                raw = raw.expand(*raw.shape[:-1], d).diag_embed() if structure.full else raw
+            event_ndim = len(structure.event_shape(d))
+            argument.raw = (
+                raw.unsqueeze(-event_ndim - 1) if self.tied and raw.ndim > event_ndim else raw
+            )
+        return structure, argument
+
+    def _of_factors(self, name: str, d: int) -> tuple[Structure, Argument]:
+        loadings, noise = as_value(self.loadings, "loadings"), as_value(self.noise, "noise")
+        if (
+            self.matrix is not None
+            or self.log_scale is not None
+            or (loadings is None) != (noise is None)
+        ):
+            raise ValueError(
+                "A low-rank covariance starts from both loadings= and noise=, or neither."
+            )
+        if loadings is not None and loadings.ndim < 2:
+            raise ValueError(f"loadings must be (..., {d}, rank), not {tuple(loadings.shape)}.")
+        rank = resolve_size(
+            "rank", self.rank, *(() if loadings is None else loadings.shape[-1:]), default=None
+        )
+        argument = Argument(Factors(), {name: None}, noise=0.1)
+        if loadings is not None and noise is not None:
+            log_scales = check(Variances(), noise, "noise").unsqueeze(-1)
+            log_scales, loadings = torch.broadcast_tensors(log_scales, loadings)
+            argument.raw = torch.cat([log_scales[..., :1], loadings], -1)
+        return LowRank(rank), argument

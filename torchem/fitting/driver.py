@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 
-from ..data import Dataset, Source
+from ..data import Dataset, Rows, Source
 from ..kernels import Plan
 from ..memory import OUT_OF_MEMORY, require_memory
 from ..model import Model
@@ -54,7 +53,7 @@ def prepared(
     """
     slots, home = model.find(), (model.dtype, model.device)
     follows = all(slot.follows_data for slot in slots)
-    data = Dataset(source, model.unsupported, None if follows else home, plan)
+    data = Dataset(source, model, None if follows else home, plan, whole)
     if whole and model.n_latent > max(data.n, data.n_weighted):
         raise ValueError(
             f"The model has {model.n_latent} components, but the data has only {data.n_weighted} "
@@ -84,6 +83,33 @@ def prepared(
         raise
 
 
+@contextmanager
+def evaluating(model: Model) -> Iterator[None]:
+    """Dropout and batch statistics would make the objective differ from pass to pass."""
+    modules = [module for module in model.modules() if module.training] if model.conditional else []
+    for module in modules:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.training = True
+
+
+def _blame(model: Model, row: Rows) -> str:
+    """The first column that has probability 0 by itself, where the model can tell."""
+    row, d = row.but(plan=Plan("torch", gaps=True)), model.n_features
+    for columns in torch.arange(d, device=row.x.device).split(max(1, (1 << 20) // d)):
+        alone = row[torch.zeros_like(columns)]
+        alone.x = alone.x.where(
+            columns[:, None] == torch.arange(d, device=columns.device), torch.nan
+        )
+        impossible = model.per_row(model.log_density, alone).isneginf().reshape(-1, len(columns))
+        if len(found := columns[impossible.any(0)]):
+            return f", column {int(found[0])}"
+    return ""
+
+
 def refuse_impossible_rows(model: Model, data: Dataset) -> None:
     before = 0
     for rows in model.chunks(data):
@@ -93,11 +119,15 @@ def refuse_impossible_rows(model: Model, data: Dataset) -> None:
         if bad.any():
             row = int(bad.nonzero()[0])
             raise ValueError(
-                f"Row {before + row}, {rows.x[row, :8].tolist()}, has probability 0 under the "
-                "model's values, and no fit can leave an exact zero. Drop that row, or start "
-                "from values that support it."
+                f"Row {before + row}{_blame(model, rows[row : row + 1])}, in "
+                f"{rows.x[row, :8].tolist()}, has probability 0 under the model's values, and no "
+                "fit can leave an exact zero. Drop that row, or start from values that support it."
             )
         before += len(rows)
+    if not model.prior_at(data.spread).isfinite().all():
+        raise ValueError(
+            "The start has probability 0 under the prior. Give values that it supports."
+        )
     raise ValueError("The log-likelihood overflows at the start. Rescale the data or the weights.")
 
 
@@ -128,7 +158,7 @@ def fit(model: Model, data: Any, options: Options, method: Method, searches: boo
 
 def run(model: Model, data: Any, options: Options, method: Method, searches: bool) -> Fit:
     """Fit by `method`. With `searches`, a fresh model's start is the best of several."""
-    source = Source(data, options.sample_weight, options.fields, model.n_features)
+    source = Source(data, options.aligned, options.fields, model.n_features)
     with ExitStack() as stack:
         # Leaving inference mode turns gradients on, so it must come first.
         stack.enter_context(torch.inference_mode(False))
@@ -137,9 +167,12 @@ def run(model: Model, data: Any, options: Options, method: Method, searches: boo
         if options.cuda_graph and not (dataset.device.type == "cuda" and dataset.resident):
             raise ValueError("cuda_graph=True needs the model and the data on a CUDA device.")
         monitors: list[Monitor] = [lambda iteration, _: None if iteration else commit()]
+        stack.enter_context(evaluating(model))
         if options.log_dir is not None:
             writer = stack.enter_context(open_writer(options.log_dir))
-            monitors.append(partial(log_objective, writer, dataset.n))
+            monitors.append(
+                lambda i, total: log_objective(writer, dataset.n, i, total, problem.host_prior())
+            )
         if options.progress is not False:
             monitors.append(stack.enter_context(progress_bar(options, dataset.n)))
         start(model, dataset, options, searches)
@@ -158,4 +191,4 @@ def run(model: Model, data: Any, options: Options, method: Method, searches: boo
             refuse_impossible_rows(model, dataset)
         repairs = _repairs(problem)
         totals = torch.stack(history)
-    return Fit(totals[-1], totals, status, repairs)
+        return Fit(totals[-1] - problem.host_prior(), totals, status, repairs)

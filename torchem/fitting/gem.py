@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..data import Dataset, Fields, Source
 from ..kernels import Plan
-from ..model import Model
+from ..model import Model, with_aligned
 from ..parameters import Slot
 from ..statistics import Statistics
 from .driver import check_model, fit, prepared, refuse_impossible_rows
@@ -18,7 +18,7 @@ from .methods import accelerated_em, ascent, by_optimizer
 from .monitors import log_objective, open_writer
 from .optimizers import Evaluation, OptimizerLike, build, held_by, optimize
 from .options import Options
-from .problem import Method, log_likelihood_gradients, raise_to_floors
+from .problem import Method, log_likelihood_gradients, raise_to_floors, with_prior
 from .result import Fit
 from .start import start
 
@@ -40,6 +40,7 @@ class GEMTrainer:
         model: changed in place.
         optimizer: for the gradient steps, as in `mle`. It never moves closed-form parameters.
         gradient: paths of parameters to move by gradient although they have a closed form.
+        n_rows: the size of the whole data, against which `step` weighs a prior.
         log_dir: where `fit` and `step` write TensorBoard curves.
 
     >>> import torchem as te
@@ -54,11 +55,12 @@ class GEMTrainer:
         optimizer: OptimizerLike = None,
         *,
         gradient: str | Iterable[str] = (),
+        n_rows: float | None = None,
         log_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         check_model(model)
         paths = [gradient] if isinstance(gradient, str) else list(gradient)
-        self.model, self.log_dir = model, log_dir
+        self.model, self.n_rows, self.log_dir = model, n_rows, log_dir
         self._chosen = model.find(*paths) if paths else []
         self.optimizer = build(optimizer, self._split()[1])
         self.n_steps = self._head_start = 0
@@ -85,18 +87,19 @@ class GEMTrainer:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def step(self, batch: Any, *, sample_weight: Any = None, fields: Fields = None) -> Tensor:
+    def step(self, batch: Any, *, fields: Fields = None, **aligned: Any) -> Tensor:
         """One update from one batch; returns its mean log-likelihood before the update.
 
         Closed-form parameters follow a running average of their values and the batches'
-        statistics. The first batch starts a fresh model. Gradient steps default to Adam.
+        statistics. The first batch starts a fresh model. Gradient steps default to Adam. The
+        other keywords are those of the forward pass.
         """
-        model = self.model
-        if sample_weight is not None:
-            batch = {"x": batch, "sample_weight": sample_weight}
+        model, batch = self.model, with_aligned(batch, **aligned)
+        if (has_priors := model.has_priors) and self.n_rows is None:
+            raise ValueError("A prior counts once for all the data: pass n_rows= to GEMTrainer.")
 
         def source() -> Source:
-            return Source([batch], None, fields, model.n_features)
+            return Source([batch], {}, fields, model.n_features)
 
         if not self.n_steps:
             starts = any(slot.is_placeholder for slot in model.find())
@@ -107,13 +110,13 @@ class GEMTrainer:
         fresh = model.e_step(batch, fields=fields)
         if model.device.type == "cpu" and not fresh.usable():
             home = model.dtype, model.device
-            refuse_impossible_rows(model, Dataset(source(), model.unsupported, home, Plan()))
+            refuse_impossible_rows(model, Dataset(source(), model, home, Plan(), False))
         self.n_steps += 1
         earlier = self._running or model.as_statistics(fresh)
         rate = (self.n_steps + self._head_start) ** -FORGETTING
         running = ((1 - rate) * earlier + rate * fresh).unless(~fresh.usable(), earlier)
         closed, others = self._split()
-        model.m_step(running, only=closed)
+        model.m_step(running * (self.n_rows / running.n) if has_priors else running, only=closed)
         self._running = running
         if others:
             self._gradient_step(batch, fields, others, running.spread())
@@ -124,13 +127,17 @@ class GEMTrainer:
         return fresh.log_likelihood / fresh.n
 
     def _gradient_step(self, batch: Any, fields: Fields, slots: list[Slot], spread: Tensor) -> None:
-        model, rows = self.model, self.model.read_batch(batch, None, fields, "auto")
+        model, rows = self.model, self.model.read_batch(batch, fields)
         if self._stepper is None:
             self._stepper = torch.optim.Adam([slot.raw for slot in slots], _DEFAULT_LEARNING_RATE)
         slots, n = held_by(self._stepper, slots), rows.weights().sum()
 
         def evaluate() -> Evaluation:
             objective, gradients = log_likelihood_gradients(model, [rows], n, slots)
+            if self.n_rows is not None and model.has_priors:
+                objective, gradients = with_prior(
+                    (objective, gradients), model, spread, slots, n / self.n_rows
+                )
             usable = objective.isfinite().all()
             return objective, [gradient.where(usable, 0.0) for gradient in gradients]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model import Request
+from ..hooks import Request
 from .problem import Problem
 
 __all__ = ["GraphedProblem"]

@@ -73,7 +73,7 @@ def iterate(
     The history is empty if the start is not finite.
     """
     model, data = problem.model, problem.data
-    patient = callback is None and _waits(problem)
+    patient = callback is None and not problem.has_priors and _waits(problem)
     stopping, snapshot = Stopping(problem, tol), Snapshot(model)
     history: list[Tensor] = []
     status: Status | None = None
@@ -97,7 +97,9 @@ def iterate(
                     monitor(len(history), step.objective)
                 history.append(step.objective)
             if callback is not None and len(history) > 1:
-                answer = callback(Progress(model, len(history) - 1, history[-1].clone(), data.n))
+                answer = callback(
+                    Progress(model, len(history) - 1, history[-1] - problem.host_prior(), data.n)
+                )
                 if isinstance(answer, bool | np.bool_ | Tensor) and answer:
                     status = status or "stopped"
     except BaseException:

@@ -58,10 +58,10 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
     def look(point: Tensor, sums: Any, gradients: Any) -> tuple[Tensor, Tensor]:
         """The safe point beyond this one, and the slope here. The M-step moves the model."""
         own, rest = point.split([by_m_step.width, by_gradient.width], 1)
-        slopes = [by_gradient.natural_slope(rest, gradients)] if others else []
+        information = problem.information()
+        slopes = [by_gradient.natural_slope(rest, gradients, information)] if others else []
         if not closed:
             return point, slopes[0]
-        information = by_m_step.information()
         problem.m_step(sums, request)
         image = by_m_step.read()
         slope = by_m_step.slope(own, image, information)
@@ -77,7 +77,9 @@ def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
     yield Step(objective)
     point = everything.read()
     safe, slope = look(point, *found)
-    newton = QuasiNewton(point)
+    newton = QuasiNewton(
+        point, by_m_step.width if others and problem.information_is_rough else None
+    )
     length = point.new_ones(problem.size, 1)
     # Counts rejections in a row. At the limit nothing is remembered, as at the start.
     rejections = length * _PATIENCE
@@ -134,7 +136,8 @@ def by_optimizer(
         return problem.gradients(others)
 
     def within_reach(gradients: list[Tensor]) -> Tensor:
-        return dot(*coordinates.natural_slope(coordinates.read(), gradients))[:, 0] / 2
+        slope = coordinates.natural_slope(coordinates.read(), gradients, problem.information())
+        return dot(*slope)[:, 0] / 2
 
     problem.raise_to_floors()
     objective, sums, gradients = _evaluate(problem, closed, others)

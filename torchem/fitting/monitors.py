@@ -24,11 +24,12 @@ def open_writer(log_dir: str | os.PathLike[str]) -> Any:
     return SummaryWriter(os.fspath(log_dir), flush_secs=10)
 
 
-def log_objective(writer: Any, n: float, iteration: int, objective: Tensor) -> None:
+def log_objective(
+    writer: Any, n: float, iteration: int, objective: Tensor, log_prior: Any = 0.0
+) -> None:
     """A batch of models logs its mean."""
-    total = objective.mean().item()
-    writer.add_scalar("log_likelihood", total / n, iteration)
-    writer.add_scalar("objective", total, iteration)
+    writer.add_scalar("log_likelihood", (objective - log_prior).mean().item() / n, iteration)
+    writer.add_scalar("objective", objective.mean().item(), iteration)
 
 
 @contextmanager

@@ -4,18 +4,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..composites import Mixture
+from ..composites.alternatives import Alternatives
 from ..data import Data, Rows
-from ..mixture import Mixture
-from ..model import Start
+from ..hooks import Start
 from ..numerics import weighted_total
+from ..priors import Shrinkage
 from ..statistics import add_up
 from .problem import Problem
 
-__all__ = ["split_and_merge"]
+__all__ = ["can_move", "split_and_merge"]
 
 _SPLIT_ITERATIONS = 3
 # A move is a component to split and one to remove.
 Move = tuple[int, int]
+
+
+def can_move(model: Mixture, sample: Rows) -> bool:
+    """Whether the components are interchangeable, and M-steps alone can fit a split."""
+    closed = model.closed_form_slots()
+    alike = all(
+        isinstance(prior, Shrinkage)
+        for f in model.components.families()
+        for prior in f.priors.values()
+    )
+    listed = isinstance(model.components, Alternatives) or sample.labels is not None
+    return (
+        alike
+        and not listed
+        and not model.mixing.predictors()
+        and any(slot in closed for slot in model.components.find())
+    )
 
 
 def _halves(
@@ -25,11 +44,12 @@ def _halves(
     components = model.components
     halves = Mixture(components.repeated(len(components.batch_shape), 2, True, generator))
     request = Problem(halves, data).request(halves.closed_form_slots())
+    everything = Problem(halves, data).request(slot for slot in halves.find() if not slot.frozen)
 
     def share(rows: Rows) -> Tensor:
         return model.responsibilities(rows) * rows.weights()
 
-    halves.initialize(Start(data, sample, request, generator, lloyd_steps=0), share, shares)
+    halves.initialize(Start(data, sample, everything, generator, lloyd_steps=0), share)
     for _ in range(_SPLIT_ITERATIONS):
         total, sums = add_up(halves.expect(rows, share(rows)) for rows in halves.chunks(data))
         halves.maximize(sums, request)

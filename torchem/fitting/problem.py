@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..data import Data, Rows
-from ..model import Model, Request
+from ..hooks import Request, Seen
+from ..model import Model
 from ..numerics import finite, weighted_total
-from ..parameters import Information, Slot
+from ..parameters import Information, Slot, natural_steps, plain_gradients
 from ..statistics import add_up
 
 __all__ = [
@@ -20,7 +21,11 @@ __all__ = [
     "Step",
     "log_likelihood_gradients",
     "raise_to_floors",
+    "with_prior",
 ]
+
+# Rows on which information is measured, or so many for each covariate.
+_SEEN_ROWS, _SEEN_ROWS_PER_COVARIATE = 2048, 64
 
 
 class Step(NamedTuple):
@@ -45,6 +50,7 @@ class Problem:
         axes = len(model.batch_shape)
         apart = all(slot.batch_shape[:axes] == model.batch_shape for slot in self.free)
         self.size = model.batch_shape.numel() if apart else 1
+        self.has_priors, self._measurements = model.has_priors, 0
 
     def request(self, slots: Iterable[Slot]) -> Request:
         return Request.of(set(slots), self.data.spread, self.data.n)
@@ -62,17 +68,55 @@ class Problem:
         return self.data.spread.new_full(self.model.batch_shape, self.data.n)
 
     def e_step(self) -> tuple[Tensor, Any]:
-        return self.model.expect_all(self.data)
+        objective, sums = self.model.expect_all(self.data)
+        return objective + self.log_prior() if self.has_priors else objective, sums
+
+    def log_prior(self) -> Any:
+        return self.model.prior_at(self.data.spread) if self.has_priors else 0.0
+
+    def host_prior(self) -> Any:
+        """`log_prior`, to take from an objective that has been read."""
+        return self.log_prior().cpu() if self.has_priors else 0.0
+
+    @cached_property
+    def _seen(self) -> Seen | None:
+        if not any(family.measures_information for family in self.model.families()):
+            return None
+        with torch.inference_mode(False):
+            given = next(iter(self.data)).given
+            size = max(
+                _SEEN_ROWS,
+                0 if given is None else _SEEN_ROWS_PER_COVARIATE * min(given[0].numel(), 256),
+            )
+            rows = self.data.spaced(size)
+            shares = rows.weights() * (self.data.n / rows.weights().sum())
+        return Seen(rows, shares.expand(*self.model.batch_shape, -1))
+
+    def information(self) -> dict[Slot, Information]:
+        """What is slow to measure is measured again each time that the calls have doubled."""
+        self._measurements += 1
+        if self._seen is not None and self._measurements.bit_count() == 1:
+            self._seen.memo.clear()
+        return self.model.information(self.count, self._seen)
+
+    @property
+    def information_is_rough(self) -> bool:
+        return self.has_priors or any(f.information_is_rough for f in self.model.families())
 
     def m_step(self, sums: Any, request: Request) -> None:
         self.model.maximize(sums, request)
 
     def gradients(self, slots: list[Slot]) -> tuple[Tensor, list[Tensor]]:
-        return log_likelihood_gradients(self.model, self.data, self.data.n, slots)
+        result = log_likelihood_gradients(self.model, self.data, self.data.n, slots)
+        return (
+            with_prior(result, self.model, self.data.spread, slots) if self.has_priors else result
+        )
 
     def below_floors(self) -> bool:
-        bounds = self.model.lower_bounds(self.data.spread)
-        return any((slot.read() < bound - 1e-5).any() for slot, bound in bounds.items())
+        bounds = self.model.bounds(self.data.spread).items()
+        return any(
+            ((s.read() < low - 1e-5) | (s.read() > high + 1e-5)).any() for s, (low, high) in bounds
+        )
 
     def raise_to_floors(self) -> None:
         raise_to_floors(self.model, self.data.spread)
@@ -86,8 +130,8 @@ def log_likelihood_gradients(
 
     @torch.enable_grad()
     def of_chunk(rows: Rows) -> tuple[Tensor, ...]:
-        if rows.x.is_inference():  # autograd cannot save it
-            rows = Rows(rows.x.clone(), rows.weight, rows.plan)
+        if any(t is not None and t.is_inference() for t in (rows.x, rows.weight, rows.given)):
+            rows = rows.map(Tensor.clone)  # autograd cannot save them
         total = weighted_total(model.log_density(rows), rows.weight)
         # Per observation, so that float32 gradients stay in range for any n.
         parts = torch.autograd.grad(total.sum() / n, parameters, materialize_grads=True)
@@ -97,10 +141,26 @@ def log_likelihood_gradients(
     return objective, gradients
 
 
+def with_prior(
+    result: tuple[Tensor, list[Tensor]],
+    model: Model,
+    spread: Tensor,
+    slots: list[Slot],
+    share: Any = 1.0,
+) -> tuple[Tensor, list[Tensor]]:
+    """An objective and its gradients, plus a share of the prior's."""
+    with torch.enable_grad():
+        prior = model.prior_at(spread) * share
+        # The zero keeps a graph when every prior is on a frozen parameter.
+        total = prior.sum() + 0 * slots[0].raw.sum()
+    parts = torch.autograd.grad(total, [slot.raw for slot in slots], materialize_grads=True)
+    return result[0] + prior.detach(), [a + b for a, b in zip(result[1], parts)]
+
+
 def raise_to_floors(model: Model, spread: Tensor) -> None:
-    for slot, bound in model.lower_bounds(spread).items():
+    for slot, (low, high) in model.bounds(spread).items():
         if not slot.frozen:
-            slot.write(torch.maximum(slot.read(), bound))
+            slot.write(slot.read().clamp_min(low).clamp_max(high))
 
 
 Method = Callable[[Problem], Iterator[Step]]
@@ -129,28 +189,22 @@ class Coordinates:
         for slot, part in self.split(vector):
             slot.write(part)
 
-    def information(self) -> dict[Slot, Information]:
-        return self.problem.model.information(self.problem.count)
-
     def slope(self, point: Tensor, target: Tensor, information: dict[Slot, Information]) -> Tensor:
         """The step to `target`, under the gradient whose natural step it is: `(2, size, P)`."""
         slope = (target - point).nan_to_num_(0.0, 0.0, 0.0).repeat(2, 1, 1)
-        for (slot, step), gradient in zip(self.split(slope[1]), slope[0].split(self.sizes, 1)):
-            gradient.copy_(information[slot].times(step).reshape(gradient.shape))
+        gradients = plain_gradients(information, dict(self.split(slope[1])))
+        for place, gradient in zip(slope[0].split(self.sizes, 1), gradients):
+            place.copy_(gradient.reshape(place.shape))
         return slope.nan_to_num_(0.0, 0.0, 0.0)
 
-    def natural_slope(self, point: Tensor, gradients: list[Tensor]) -> Tensor:
+    def natural_slope(
+        self, point: Tensor, gradients: list[Tensor], information: dict[Slot, Information]
+    ) -> Tensor:
         """The natural step, as far as floors and precision allow, under its own gradient."""
-        information = self.information()
-        step = self.join(
-            information[s].step(gradient) for s, gradient in zip(self.slots, gradients)
+        step = self.join(natural_steps(information, dict(zip(self.slots, gradients))))
+        target, bounds = point + finite(step), self.problem.model.bounds(self.problem.data.spread)
+        target = self.join(
+            part.clamp_min(bounds[slot][0]).clamp_max(bounds[slot][1]) if slot in bounds else part
+            for slot, part in self.split(target)
         )
-        target = torch.maximum(point + finite(step), self.lower_bounds())
         return self.slope(point, target.to(self.problem.model.dtype), information)
-
-    def lower_bounds(self) -> Tensor:
-        bounds = self.problem.model.lower_bounds(self.problem.data.spread)
-        none = self.problem.count.new_full((), -torch.inf)
-        return self.join(
-            bounds.get(s, none).expand(shape) for s, shape in zip(self.slots, self.shapes)
-        )

@@ -23,14 +23,16 @@ class QuasiNewton:
 
     A *slope* is `(2, size, P)`: the gradient, and the natural step that it gives. With nothing
     remembered the direction is that step. torch's L-BFGS has no preconditioner and no batch.
+    From column `rough_from` on, the natural step's length is not trusted, and is learned too.
     """
 
-    def __init__(self, point: Tensor) -> None:
+    def __init__(self, point: Tensor, rough_from: int | None = None) -> None:
         size, p = point.shape
         self.depth = max(2, min(_DEPTH, _REMEMBERED_NUMBERS // (size * p)))
         # Steps, and the falls in slope along them, scaled so that their curvature is 1.
         self.memory = point.new_zeros(3, size, self.depth, p)
         self.oldest = 0
+        self.rough_from, self.scale = rough_from, point.new_ones(size, 1)
 
     def remember(self, step: Tensor, before: Tensor, after: Tensor) -> None:
         """Where the surface is flat or convex, damping makes the next step four times longer."""
@@ -40,6 +42,10 @@ class QuasiNewton:
         blend = ((_DAMPING * slope - curvature) / (slope - curvature)).clamp(0, 1)
         fall.lerp_(before, finite(blend.where(curvature < _DAMPING * slope, 0.0)))
         entry[0].copy_(step)
+        if self.rough_from is not None:
+            own, gradient, natural = entry[..., self.rough_from :]
+            scale = dot(own, gradient) / dot(gradient, natural)
+            self.scale = scale.clamp(self.scale / 16, 4 * self.scale).where(scale > 0, self.scale)
         entry.mul_(dot(step, fall[0]).rsqrt()).nan_to_num_(0.0, 0.0, 0.0)
         self.oldest = (self.oldest + 1) % self.depth
 
@@ -60,6 +66,8 @@ class QuasiNewton:
 
         weights = solve(products, steps @ gradient, True)
         direction = natural.baddbmm(step_falls.mT, weights, alpha=-1)
+        if self.rough_from is not None:
+            direction[:, self.rough_from :] *= self.scale.unsqueeze(-1)
         weights = solve(products.mT, weights.baddbmm(gradient_falls, direction, alpha=-1), False)
         direction = direction.baddbmm(steps.mT, weights).squeeze(-1)
         return direction.where(dot(direction, slope[0]) > 0, slope[1])

@@ -58,7 +58,8 @@ class Fit:
 
     Attributes:
         log_likelihood: the total at the returned parameters, `(*batch_shape,)`, in float64.
-        history: the total objective, `(n_iter + 1, *batch_shape)`; entry 0 is the start.
+        history: the total objective, which includes any log-prior, `(n_iter + 1, *batch_shape)`.
+            Entry 0 is the start.
         status: "converged"; "max_iter"; "stopped" by the callback; "decreased" if a method
             that should only climb fell; "diverged" if the objective stopped being finite.
             After either of the last two, the model keeps the iteration before.

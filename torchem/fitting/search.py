@@ -6,13 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..composites import Mixture
 from ..data import Data, Rows
 from ..kernels import Plan
-from ..mixture import Mixture
 from ..model import Model
 from .loop import iterate
 from .methods import accelerated_em, ascent, plain_em
-from .moves import split_and_merge
+from .moves import can_move, split_and_merge
 from .options import Options
 from .problem import Problem
 from .result import Progress
@@ -46,19 +46,20 @@ class Search:
         self, model: Model, data: Data, sample: Rows, options: Options, generator: torch.Generator
     ) -> None:
         self.model, self.generator, self.max_iter = model, generator, options.max_iter
+        self.has_priors = model.has_priors
         self.numbers = sum(
             family.batch_shape.numel() * slot.event_shape.numel()
             for family in model.families()
-            for slot in family.slots.values()
+            for slot in family.find()
         )
         row_cost = 40 * model.n_latent * model.batch_shape.numel() + 2 * self.numbers
         plan = sample.plan
         if not model.fuses(next(iter(data))) and model.device.type == "cpu":
             # Many candidates must not make a small fit wait for the compiler.
             plan = Plan("torch")
-            width = model.width(Rows(sample.x, None, plan))
+            width = model.width(sample.but(plan=plan))
             row_cost = 4 * row_cost + _TORCH_COST * width
-        self.sample = Rows(sample.x, sample.weight, plan)
+        self.sample = sample.but(plan=plan, memo={})
         self.data = Data([self.sample], float(sample.weights().sum()), len(sample), data.spread)
         self.pass_cost = row_cost * len(sample)
         whole = len(sample) >= data.n_weighted
@@ -83,7 +84,12 @@ class Search:
             return bool((gain < (behind / _CATCH_UP).clamp_min(self.same / 4)).all())
 
         def decided(progress: Progress) -> bool:
-            recent.append(objective := progress.log_likelihood)
+            objective = (
+                progress.log_likelihood + Problem(progress.model, self.data).host_prior()
+                if self.has_priors
+                else progress.log_likelihood
+            )
+            recent.append(objective)
             # The penalty costs more than an iteration, so it only confirms.
             quiet = len(recent) > _STRETCH and settled(objective)
             return quiet and settled(objective - self._penalty(progress.model))
@@ -157,6 +163,8 @@ class Search:
             best = torch.maximum(best, reached)
         # With two components a move is only one more restart.
         if not isinstance(model, Mixture) or model.n_components < 3 or self.max_iter < 10 * _HEAT:
+            return
+        if not can_move(model, self.sample):
             return
         if model.batch_shape.numel() * model.n_latent * len(self.sample) > _MOVE_NUMBERS:
             return

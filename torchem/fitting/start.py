@@ -1,13 +1,18 @@
 """The start: placeholders are set from the data, by one partition or by a search."""
 
+import copy
+
 import torch
 from torch import Tensor
 
+from ..composites import Mixture
+from ..composites.alternatives import Alternatives
 from ..data import Data, Dataset, Rows, column_spread
 from ..families import Normal
 from ..kmeans import Metric
-from ..mixture import Mixture
 from ..model import Model
+from ..numerics import weighted_total
+from ..parameters import Weight
 from .options import Options
 from .search import Search
 
@@ -46,14 +51,14 @@ def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
     if not len(strays):
         return sample
     weights = strays.weights() * len(sample) / data.n_weighted
-    return Rows.join([sample, Rows(strays.x, weights, sample.plan)])
+    return Rows.join([sample, strays.but(weight=weights)]).but(memo={})
 
 
 def _centres(
     model: Mixture, data: Data, sample: Rows, options: Options, generator: torch.Generator
 ) -> Tensor | None:
     """Search with a simpler mixture, for a model that would overfit the sample."""
-    points = Rows(model.embed(sample.x), sample.weight, sample.plan)
+    points = model.points(sample).but(weight=sample.weight)
     template = Normal(
         mean=points.x.new_zeros(points.x.shape[1]),
         covariance_type="tied_diag",
@@ -71,8 +76,39 @@ def _centres(
 
 def start(model: Model, data: Dataset, options: Options, searches: bool) -> None:
     """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked."""
+    doubted = [slot for slot in model.find() if isinstance(slot, Weight) and slot.is_doubtful]
+    if not doubted:
+        _start(model, data, options, searches)
+        return
+    # A new layer's random weights suit only standardised covariates, but it may have been trained.
+    as_given = copy.deepcopy(model)
+    for slot in doubted:
+        slot.doubt(True)
+    _start(model, data, options, searches)
+    _start(as_given, data, options, searches=False)
+    sample = data.spaced(_FEWEST_SAMPLED)
+    ours, theirs = (
+        weighted_total(one.per_row(one.log_density, sample), sample.weight).sum()
+        for one in (model, as_given)
+    )
+    if theirs > ours:
+        for own, other in zip(model.find(), as_given.find()):
+            own.write(other.read())
+
+
+def _is_fresh(model: Model) -> bool:
+    """Whether the data alone places the components, and restarts would place them differently."""
+    predictors = (one for family in model.families() for one in family.predictors().values())
+    if isinstance(components := getattr(model, "components", None), Alternatives):
+        unplaced = [components[index] for index in components.unplaced()]
+        if sum(part.n_latent for part in unplaced) < 2:
+            return False
+    return model.centres() is None and all(one.linear for one in predictors)
+
+
+def _start(model: Model, data: Dataset, options: Options, searches: bool) -> None:
     placeholders = any(slot.is_placeholder for slot in model.find())
-    fresh = placeholders and model.centres() is None
+    fresh = placeholders and _is_fresh(model)
     asked = model.n_latent > 1 and options.restarts is not None and options.restarts > 1
     if not placeholders and not asked:
         return
@@ -91,7 +127,13 @@ def start(model: Model, data: Dataset, options: Options, searches: bool) -> None
             model.start_from(data, sample, generator)
         Search(model, data, sample, options, generator).run(include_current=not fresh)
         return
-    if searches and fresh and model.n_latent > 1 and options.restarts is None:
+    if (
+        searches
+        and fresh
+        and model.n_latent > 1
+        and options.restarts is None
+        and sample.labels is None
+    ):
         if len(sample) < rows_needed and isinstance(model, Mixture):
             centres = _centres(model, data, sample, options, generator)
         elif (search := Search(model, data, sample, options, generator)).affordable:

@@ -3,7 +3,7 @@
 from . import plain
 from .chunks import chunk_size
 from .dispatch import Plan, select
-from .fused import Fused
-from .gaussians import Gaussians
+from .fused import Fused, FusedLinear
+from .scorers import Gaussians, Linear
 
-__all__ = ["Fused", "Gaussians", "Plan", "chunk_size", "plain", "select"]
+__all__ = ["Fused", "FusedLinear", "Gaussians", "Linear", "Plan", "chunk_size", "plain", "select"]

@@ -22,10 +22,14 @@ class Plan:
     Attributes:
         backend: the user's choice.
         precise: set once float32 products have failed to resolve a covariance.
+        room: the bytes that `Rows.remember` may still keep.
+        gaps: integrate NaN out, whether or not the model was built with `missing=True`.
     """
 
     backend: str = "auto"
     precise: bool = False
+    room: int = 256 << 20
+    gaps: bool = False
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:

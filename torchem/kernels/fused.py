@@ -13,37 +13,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..numerics import log_sum_exp, may_hold, normalize
+from ..numerics import log_sum_exp, may_hold, normalize, weighted_total
 from ..statistics import Moments
 from . import plain
 from .chunks import chunk_size
 from .dispatch import Plan
-from .gaussians import Gaussians
+from .scorers import Linear, Scorer
 
-__all__ = ["Fused"]
+__all__ = ["Fused", "FusedLinear"]
 
 _FROM_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "scores": lambda scores: scores,
     "log_sum": log_sum_exp,
     "posterior": lambda scores: normalize(scores)[1],
 }
+# Stands for a coefficient of -inf, which times 0 would be NaN.
+_IMPOSSIBLE = -1e30
 
 
 def _overflowed(result: Tensor) -> bool:
     return result.is_cpu and bool(result.sum().isnan())
 
 
-def _plain_chunk_size(x: Tensor, gaussians: Gaussians) -> int:
-    return chunk_size(x, plain.width(x, gaussians.offset.numel(), gaussians.full))
+def _plain_chunk_size(x: Tensor, scorer: Scorer) -> int:
+    k = scorer.offset.numel()
+    width = k + x.shape[1] if isinstance(scorer, Linear) else plain.width(x, k, scorer.full)
+    return chunk_size(x, width)
 
 
 def _fisher_gradients(
-    backend: ModuleType, x: Tensor, gaussians: Gaussians, upstream: Tensor, needed: tuple[bool, ...]
+    backend: ModuleType, x: Tensor, scorer: Scorer, upstream: Tensor, needed: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """The gradient of the log-sums, from an E-step whose weights are the upstream gradient."""
-    moments, x_gradient = backend.gradients(x, gaussians, upstream, needed[0])
-    whitener, first = gaussians.whitener, moments.first
-    if gaussians.full:
+    moments, x_gradient = backend.gradients(x, scorer, upstream, needed[0])
+    if isinstance(scorer, Linear):
+        return None, moments.first, moments.count
+    whitener, first = scorer.whitener, moments.first
+    if scorer.full:
         by_mean = (whitener.mT @ (whitener @ first[..., None]))[..., 0]
         by_whitener = -(whitener @ moments.second)
     else:
@@ -52,19 +58,19 @@ def _fisher_gradients(
 
 
 def _recomputed_gradients(
-    name: str, inputs: tuple[Tensor, ...], upstream: Tensor, needed: tuple[bool, ...]
+    name: str, kind: Any, inputs: tuple[Tensor, ...], upstream: Tensor, needed: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """Gradients by autograd on the torch path, one chunk's graph at a time."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that the gradient by one input does not include its paths through another.
         x, *parameters = (tensor.view_as(tensor) for tensor in inputs)
-        gaussians = Gaussians(*parameters)
-        size = _plain_chunk_size(x, gaussians)
+        scorer = kind(*parameters)
+        size = _plain_chunk_size(x, scorer)
         by_x: list[Tensor] = []
         totals: list[Any] = [0 if need else None for need in needed]
         for rows, weights in zip(x.split(size), upstream.split(size, -1)):
-            result = _FROM_SCORES[name](plain.scores(rows, gaussians))
+            result = _FROM_SCORES[name](plain.scores(rows, scorer))
             wanted = {i: tensor for i, tensor in enumerate((rows, *parameters)) if needed[i]}
             parts = torch.autograd.grad(
                 result, list(wanted.values()), weights.double(), create_graph=create_graph
@@ -79,64 +85,76 @@ def _recomputed_gradients(
 
 class _Kernel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: ModuleType, name: str, x: Tensor, *parameters: Tensor) -> Tensor:
-        gaussians = Gaussians(*parameters)
-        result = getattr(backend, name)(x, gaussians)
-        ctx.backend, ctx.name, ctx.overflowed = backend, name, _overflowed(result)
+    def forward(
+        ctx: Any, backend: ModuleType, name: str, kind: Any, x: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        scorer = kind(*parameters)
+        result = getattr(backend, name)(x, scorer)
+        ctx.backend, ctx.name, ctx.kind, ctx.overflowed = backend, name, kind, _overflowed(result)
         ctx.save_for_backward(x, *parameters)
         if ctx.overflowed:
-            chunks = x.split(_plain_chunk_size(x, gaussians))
-            parts = [_FROM_SCORES[name](plain.scores(rows, gaussians)) for rows in chunks]
+            chunks = x.split(_plain_chunk_size(x, scorer))
+            parts = [_FROM_SCORES[name](plain.scores(rows, scorer)) for rows in chunks]
             return torch.cat(parts, -1)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if ctx.name != "log_sum" or ctx.overflowed or torch.is_grad_enabled():
-            return None, None, *_recomputed_gradients(ctx.name, inputs, upstream, needed)
-        x, gaussians = inputs[0], Gaussians(*inputs[1:])
-        return None, None, *_fisher_gradients(ctx.backend, x, gaussians, upstream, needed)
+        inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        kind = ctx.kind
+        by_terms = kind is Linear and needed[0]
+        if ctx.name != "log_sum" or by_terms or ctx.overflowed or torch.is_grad_enabled():
+            return (
+                None,
+                None,
+                None,
+                *_recomputed_gradients(ctx.name, kind, inputs, upstream, needed),
+            )
+        x, scorer = inputs[0], kind(*inputs[1:])
+        return None, None, None, *_fisher_gradients(ctx.backend, x, scorer, upstream, needed)
 
 
 @dataclass(slots=True)
 class Fused:
-    """Rows `(n, D)` and Gaussians, bound to a backend. Results have the rows on the last axis."""
+    """Rows `(n, D)` and parameters, bound to a backend. Results have the rows on the last axis."""
 
     backend: ModuleType
     x: Tensor
-    gaussians: Gaussians
+    scorer: Scorer
+
+    def _call(self, name: str) -> Tensor:
+        return _Kernel.apply(self.backend, name, type(self.scorer), self.x, *self.scorer)
 
     def scores(self) -> Tensor:
-        return _Kernel.apply(self.backend, "scores", self.x, *self.gaussians)
+        return self._call("scores")
 
     def log_sum(self) -> Tensor:
-        return _Kernel.apply(self.backend, "log_sum", self.x, *self.gaussians)
+        return self._call("log_sum")
 
     def posterior(self) -> Tensor:
-        return _Kernel.apply(self.backend, "posterior", self.x, *self.gaussians)
+        return self._call("posterior")
 
     def nearest(self) -> tuple[Tensor, Tensor]:
         """The highest score and its component."""
-        peak, labels = self.backend.nearest(self.x, self.gaussians)
+        peak, labels = self.backend.nearest(self.x, self.scorer)
         if peak.is_cpu and not peak.sum().isfinite():
-            chunks = self.x.split(_plain_chunk_size(self.x, self.gaussians))
-            peaks, indices = zip(*(plain.scores(rows, self.gaussians).max(-2) for rows in chunks))
+            chunks = self.x.split(_plain_chunk_size(self.x, self.scorer))
+            peaks, indices = zip(*(plain.scores(rows, self.scorer).max(-2) for rows in chunks))
             return torch.cat(peaks, -1), torch.cat(indices, -1)
         return peak, labels
 
-    def expect(self, weight: Tensor | None, plan: Plan) -> tuple[Tensor, Moments] | None:
-        """The weighted total of the log-sums and the posterior moments; None on overflow."""
+    def expect(self, weight: Tensor | None, plan: Plan) -> tuple[Tensor, Tensor, Any] | None:
+        """The log-sums' weighted total, the counts and the family's sums; None on overflow."""
         total, moments = self._statistics(plan, "weight", weight)
-        return None if _overflowed(total) else (total, moments)
+        return None if _overflowed(total) else (total, moments.count, moments)
 
-    def moments(self, shares: Tensor, plan: Plan) -> Moments:
-        """The moments under given weights `(*batch, K, n)`."""
+    def sums(self, shares: Tensor, plan: Plan) -> Any:
+        """The family's sums under given weights `(*batch, K, n)`."""
         return self._statistics(plan, "shares", shares)[1]
 
     def _statistics(self, plan: Plan, name: str, weights: Tensor | None) -> tuple[Tensor, Moments]:
         """Weights of any scale, brought into float32's range and back."""
-        run = partial(self.backend.statistics, self.x, self.gaussians, plan)
+        run = partial(self.backend.statistics, self.x, self.scorer, plan)
         if weights is None:
             return run()
         scale = weights.amax().double().clamp_min(1e-300)
@@ -144,3 +162,56 @@ class Fused:
             return run(**{name: weights})
         total, moments = run(**{name: weights.double() / scale})
         return total * scale, moments * scale
+
+
+class FusedLinear(Fused):
+    """Linear scores of a family's terms, plus a `base`, `(n,)`, that no parameter changes.
+
+    `unpack` turns the counts and the sums of the terms into the family's statistics.
+    """
+
+    def __init__(
+        self,
+        backend: ModuleType,
+        terms: Tensor,
+        base: Tensor,
+        linear: Linear,
+        unpack: Callable[[Tensor, Tensor], Any],
+    ) -> None:
+        self.has_zeros = may_hold(linear.coefficients.isinf())
+        super().__init__(
+            backend, terms, Linear(linear.coefficients.clamp_min(_IMPOSSIBLE), linear.offset)
+        )
+        self.base, self.unpack = base, unpack
+
+    def _whole(self, scores: Tensor) -> Tensor:
+        if self.has_zeros:
+            scores = scores.masked_fill(scores < _IMPOSSIBLE / 1e6, -torch.inf)
+        return scores + self.base
+
+    def scores(self) -> Tensor:
+        return self._whole(super().scores())
+
+    def log_sum(self) -> Tensor:
+        return self._whole(super().log_sum())
+
+    def posterior(self) -> Tensor:
+        if self.has_zeros or may_hold(~self.base.isfinite()):
+            return normalize(self.scores())[1]
+        return super().posterior()
+
+    def nearest(self) -> tuple[Tensor, Tensor]:
+        peak, labels = super().nearest()
+        return self._whole(peak), labels
+
+    def expect(self, weight: Tensor | None, plan: Plan) -> tuple[Tensor, Tensor, Any] | None:
+        total, moments = self._statistics(plan, "weight", weight)
+        impossible = total < _IMPOSSIBLE / 1e12
+        if _overflowed(total) or (total.is_cpu and impossible.any()):
+            return None
+        total = total.masked_fill(impossible, -torch.inf) + weighted_total(self.base, weight)
+        return total, moments.count, self.unpack(moments.count, moments.first)
+
+    def sums(self, shares: Tensor, plan: Plan) -> Any:
+        moments = super().sums(shares, plan)
+        return self.unpack(moments.count, moments.first)

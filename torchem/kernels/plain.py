@@ -1,4 +1,4 @@
-"""The Gaussian contractions in torch: the oracle, and the path for small inputs and for cuBLAS.
+"""The kernels' contractions in torch: the oracle, and the path for small inputs and for cuBLAS.
 
 Everything here is float64, which autocast and TF32 do not reach. Rows lie on the last axis.
 """
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..statistics import Moments
-from .gaussians import Gaussians
+from .scorers import Linear, Scorer
 
 __all__ = ["moments", "scores", "width"]
 
@@ -43,10 +43,11 @@ def _differences(x: Tensor, mean: Tensor) -> Tensor:
     return x.T.to(torch.float64, memory_format=torch.contiguous_format) - mean.unsqueeze(-1)
 
 
-def scores(x: Tensor, gaussians: Gaussians) -> Tensor:
+def scores(x: Tensor, scorer: Scorer) -> Tensor:
     """The scores of rows `(n, D)`, as `(*batch, K, n)`."""
-    mean, whitener, offset = gaussians
-    full = gaussians.full
+    if isinstance(scorer, Linear):
+        return scorer.coefficients @ x.double().T + scorer.offset.unsqueeze(-1)
+    (mean, whitener, offset), full = scorer, scorer.full
     if not _expands(x, offset.numel(), full):
         z = _differences(x, mean)
         y = whitener @ z if full else whitener.unsqueeze(-1) * z
@@ -64,13 +65,9 @@ def scores(x: Tensor, gaussians: Gaussians) -> Tensor:
 def moments(x: Tensor, shares: Tensor, origin: Tensor, full: bool) -> Moments:
     """The moments of rows `(n, D)` under weights `(*batch, K, n)`, about `origin`."""
     shares = shares.double()
-    count = shares.sum(-1)
-    if not _expands(x, count.numel(), full):
-        z = _differences(x, origin)
-        weighted = z * shares.unsqueeze(-2)
-        second = weighted @ z.mT if full else (weighted * z).sum(-1)
-        return Moments(origin, count, weighted.sum(-1), second)
-    d = x.shape[1]
+    if not _expands(x, shares.shape[:-1].numel(), full):
+        return Moments.of(_differences(x, origin), shares, origin, full)
+    d, count = x.shape[1], shares.sum(-1)
     centre, monomials = _monomials(x, origin, full)
     sums = shares @ monomials
     second = sums[..., d:].unflatten(-1, (d, d)) if full else sums[..., d:]

@@ -1,24 +1,62 @@
 """Parameters that an M-step and an optimizer share."""
 
-from .constraints import Constraint, PositiveDefinite, Probability, Rate, Simplex, Variances
-from .information import LONGEST_LOG_STEP, Diagonal, Information, OfLogits, OfMean, OfWhitener
+from .constraints import (
+    LONGEST_LOG_STEP,
+    Angle,
+    Constraint,
+    Direction,
+    Factors,
+    Positive,
+    PositiveDefinite,
+    Probability,
+    Rate,
+    Simplex,
+    Variances,
+)
+from .information import (
+    Diagonal,
+    Information,
+    Joint,
+    OfDirichlet,
+    OfFactors,
+    OfLogits,
+    OfMean,
+    OfWhitener,
+    natural_steps,
+    plain_gradients,
+    probe,
+)
+from .predictor import Predictor, Weight, output_size
 from .slot import Device, Placement, Slot, as_value
 
 __all__ = [
     "LONGEST_LOG_STEP",
+    "Angle",
     "Constraint",
     "Device",
     "Diagonal",
+    "Direction",
+    "Factors",
     "Information",
+    "Joint",
+    "OfDirichlet",
+    "OfFactors",
     "OfLogits",
     "OfMean",
     "OfWhitener",
     "Placement",
+    "Positive",
     "PositiveDefinite",
+    "Predictor",
     "Probability",
     "Rate",
     "Simplex",
     "Slot",
     "Variances",
+    "Weight",
     "as_value",
+    "natural_steps",
+    "output_size",
+    "plain_gradients",
+    "probe",
 ]

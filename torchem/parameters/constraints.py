@@ -1,11 +1,29 @@
 """Maps between a parameter's natural value and unconstrained raw numbers, both ways."""
 
+import math
+
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ..numerics import invert_lower
 
-__all__ = ["Constraint", "PositiveDefinite", "Probability", "Rate", "Simplex", "Variances"]
+__all__ = [
+    "LONGEST_LOG_STEP",
+    "Angle",
+    "Constraint",
+    "Direction",
+    "Factors",
+    "Positive",
+    "PositiveDefinite",
+    "Probability",
+    "Rate",
+    "Simplex",
+    "Variances",
+]
+
+# For a parameter on a log scale.
+LONGEST_LOG_STEP = 2.0
 
 
 class Constraint:
@@ -13,9 +31,11 @@ class Constraint:
 
     Attributes:
         has_edges: whether a raw value may be infinite, as for a probability of exactly 0.
+        longest_step: how far a raw value may move before its linear approximation fails.
     """
 
     has_edges = False
+    longest_step = math.inf
 
     def to_value(self, raw: Tensor) -> Tensor:
         return raw
@@ -36,6 +56,11 @@ class Probability(Constraint):
     """From 0 to 1, stored as a logit."""
 
     has_edges = True
+    longest_step = LONGEST_LOG_STEP
+
+    def logs(self, raw: Tensor) -> Tensor:
+        """log p and log(1 - p), on a new last axis."""
+        return logsigmoid(torch.stack([raw, -raw], -1))
 
     def to_value(self, raw: Tensor) -> Tensor:
         return raw.sigmoid()
@@ -47,10 +72,13 @@ class Probability(Constraint):
         return "lie between 0 and 1" if ((value < 0) | (value > 1)).any() else None
 
 
-class Rate(Constraint):
-    """At least 0, stored as a logarithm."""
+class Positive(Constraint):
+    """Above 0, stored as a logarithm."""
 
-    has_edges = True
+    longest_step = LONGEST_LOG_STEP
+
+    def logs(self, raw: Tensor) -> Tensor:
+        return raw
 
     def to_value(self, raw: Tensor) -> Tensor:
         return raw.exp()
@@ -59,13 +87,53 @@ class Rate(Constraint):
         return value.log()
 
     def violation(self, value: Tensor) -> str | None:
+        return "be positive" if (value <= 0).any() else None
+
+
+class Rate(Positive):
+    """At least 0."""
+
+    has_edges = True
+
+    def violation(self, value: Tensor) -> str | None:
         return "not be negative" if (value < 0).any() else None
+
+
+class Angle(Constraint):
+    """Radians, which read back between -π and π."""
+
+    longest_step = 1.0
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return (raw + math.pi).remainder(2 * math.pi) - math.pi
+
+
+class Direction(Constraint):
+    """A unit vector on the last axis, stored at any length."""
+
+    longest_step = 1.0
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return torch.nn.functional.normalize(raw, dim=-1, eps=1e-300)
+
+    def to_raw(self, value: Tensor) -> Tensor:
+        return self.to_value(value)
+
+    def violation(self, value: Tensor) -> str | None:
+        return None if value.any(-1).all() else "not be the zero vector"
+
+    def n_free(self, raw: Tensor, fixed: Tensor) -> int:
+        return raw.numel() - raw.shape[:-1].numel()
 
 
 class Simplex(Constraint):
     """Sums to one on the last axis, stored as logits."""
 
     has_edges = True
+    longest_step = LONGEST_LOG_STEP
+
+    def logs(self, raw: Tensor) -> Tensor:
+        return raw.log_softmax(-1)
 
     def to_value(self, raw: Tensor) -> Tensor:
         return raw.softmax(-1)
@@ -84,6 +152,8 @@ class Simplex(Constraint):
 
 class Variances(Constraint):
     """Positive, stored as log standard deviations."""
+
+    longest_step = LONGEST_LOG_STEP
 
     def to_value(self, raw: Tensor) -> Tensor:
         return (2 * raw).exp()
@@ -149,3 +219,21 @@ class PositiveDefinite(Variances):
     def from_whitener(self, whitener: Tensor) -> Tensor:
         diagonal = whitener.diagonal(dim1=-2, dim2=-1)
         return (whitener / diagonal.unsqueeze(-1)).tril(-1) - diagonal.log().diag_embed()
+
+
+class Factors(Variances):
+    """A covariance L Lᵀ + diag(exp(2s)), stored as s and then the columns of L: `(D, 1 + rank)`."""
+
+    def to_value(self, raw: Tensor) -> Tensor:
+        return raw[..., 1:] @ raw[..., 1:].mT + (2 * raw[..., 0]).exp().diag_embed()
+
+    def violation(self, value: Tensor) -> str | None:
+        return "be given to the constructor as loadings= and noise=, since it is of low rank"
+
+    def n_free(self, raw: Tensor, fixed: Tensor) -> int:
+        d, rank = raw.shape[-2], raw.shape[-1] - 1
+        free = min(d * (rank + 1) - rank * (rank - 1) // 2, d * (d + 1) // 2)
+        return raw.shape[:-2].numel() * free
+
+    def log_scales(self, raw: Tensor) -> Tensor:
+        return raw[..., 0]

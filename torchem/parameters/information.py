@@ -3,16 +3,31 @@
 It makes extrapolation and gradient steps independent of the data's units.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-__all__ = ["LONGEST_LOG_STEP", "Diagonal", "Information", "OfLogits", "OfMean", "OfWhitener"]
+from ..numerics import finite
+from .constraints import LONGEST_LOG_STEP
 
-# For a parameter on a log scale.
-LONGEST_LOG_STEP = 2.0
+__all__ = [
+    "Diagonal",
+    "Information",
+    "Joint",
+    "OfDirichlet",
+    "OfFactors",
+    "OfLogits",
+    "OfMean",
+    "OfWhitener",
+    "natural_steps",
+    "plain_gradients",
+    "probe",
+]
+
+_PROBES = 6
 
 
 class Information(Protocol):
@@ -90,3 +105,144 @@ class OfWhitener:
         step = (unitless / torch.maximum(self.count, longest)) @ self.whitener / self._precisions()
         of_scales = Diagonal(2 * self.count[..., 0], LONGEST_LOG_STEP)
         return step + of_scales.step(gradient.diagonal(dim1=-2, dim2=-1)).diag_embed()
+
+
+@dataclass(slots=True)
+class OfFactors:
+    """count Σ⁻¹, for a mean and for `Factors`' loadings, with 2 a row for its log scales.
+
+    `raw` is the covariance's, and `count` is `(*batch, 1, 1)`.
+    """
+
+    raw: Tensor
+    count: Tensor
+
+    def _apply(self, vector: Tensor, inverse: bool) -> Tensor:
+        scales = self.raw[..., :1].exp()
+        loadings, of_mean = self.raw[..., 1:] / scales, vector.ndim < self.raw.ndim
+        columns = vector.unsqueeze(-1) if of_mean else vector[..., 1:]
+        if inverse:
+            columns = columns * scales
+            result = (columns + loadings @ (loadings.mT @ columns)) * scales / self.count
+        else:
+            columns, inner = columns / scales, loadings.mT @ loadings
+            inner.diagonal(dim1=-2, dim2=-1).add_(1)
+            explained = loadings @ torch.linalg.solve_ex(inner, loadings.mT @ columns)[0]
+            result = (columns - explained) / scales * self.count
+        if of_mean:
+            return result[..., 0]
+        own = Diagonal(2 * self.count, LONGEST_LOG_STEP)
+        return torch.cat([(own.step if inverse else own.times)(vector[..., :1]), result], -1)
+
+    def times(self, step: Tensor) -> Tensor:
+        return self._apply(step, False)
+
+    def step(self, gradient: Tensor) -> Tensor:
+        return self._apply(gradient, True)
+
+
+def _shortened(step: Tensor, length: Tensor, longest: float) -> Tensor:
+    return step / (length / longest).clamp_min(1.0)
+
+
+@dataclass(slots=True)
+class OfDirichlet:
+    """For the logs of concentrations on the last axis. `count` broadcasts against them."""
+
+    concentration: Tensor
+    count: Tensor
+
+    def _parts(self) -> tuple[Tensor, Tensor]:
+        return self.concentration.polygamma(1), self.concentration.sum(-1, True).polygamma(1)
+
+    def times(self, step: Tensor) -> Tensor:
+        (own, shared), change = self._parts(), step * self.concentration
+        return (own * change - shared * change.sum(-1, True)) * self.concentration * self.count
+
+    def step(self, gradient: Tensor) -> Tensor:
+        own, shared = self._parts()
+        scaled = gradient / (self.count * self.concentration * own)
+        slack = (1 / shared - (1 / own).sum(-1, True)).clamp_min(1e-300)
+        step = (scaled + scaled.sum(-1, True) / slack / own) / self.concentration
+        return _shortened(step, step.abs().amax(-1, True), LONGEST_LOG_STEP)
+
+
+@dataclass(slots=True, eq=False)
+class Joint:
+    """Information between several slots: `scale` times `matrix`, `(*units, P, P)`.
+
+    Each slot's raw values, reshaped to `(*units, width)`, are its part of the P. A unit's step
+    is shortened to `longest` in the norm of `gauge`, or in its largest entry without one.
+    """
+
+    widths: dict[Any, int]
+    units: torch.Size
+    matrix: Tensor
+    scale: Tensor
+    longest: float
+    gauge: Tensor | None = None
+
+    def apply(self, parts: dict[Any, Tensor], inverse: bool) -> dict[Any, Tensor]:
+        """`step` if `inverse`, else `times`, with the slots that are not in `parts` held."""
+        slots = [slot for slot in self.widths if slot in parts]
+        vector = torch.cat([parts[slot].reshape(*self.units, -1) for slot in slots], -1)
+
+        def block(matrix: Tensor) -> Tensor:
+            for axis in (-1, -2):
+                pieces = zip(self.widths, matrix.split(list(self.widths.values()), axis))
+                matrix = torch.cat([piece for slot, piece in pieces if slot in parts], axis)
+            return matrix
+
+        def times(matrix: Tensor, vector: Tensor) -> Tensor:
+            return torch.einsum("...pq,...q->...p", matrix, vector)
+
+        matrix = block(self.matrix)
+        if inverse:
+            units = finite(matrix.diagonal(dim1=-2, dim2=-1).rsqrt())
+            unitless = matrix * units[..., None] * units[..., None, :]
+            unitless.diagonal(dim1=-2, dim2=-1).fill_(1 + 1e-12)
+            step = times(torch.linalg.inv_ex(unitless)[0], vector * units) * units / self.scale
+            length = step.abs().amax(-1, True)
+            if self.gauge is not None:
+                length = (step * times(block(self.gauge), step)).sum(-1, True).abs().sqrt()
+            result = _shortened(step, length, self.longest)
+        else:
+            result = times(matrix, vector) * self.scale
+        pieces = result.split([self.widths[slot] for slot in slots], -1)
+        return {slot: piece.reshape(parts[slot].shape) for slot, piece in zip(slots, pieces)}
+
+
+def _mapped(inverse: bool) -> Callable[[dict[Any, Any], dict[Any, Tensor]], list[Tensor]]:
+    def apply(information: dict[Any, Any], parts: dict[Any, Tensor]) -> list[Tensor]:
+        results: dict[Any, Tensor] = {}
+        for slot, part in parts.items():
+            own = information[slot]
+            if not isinstance(own, Joint):
+                results[slot] = own.step(part) if inverse else own.times(part)
+            elif slot not in results:
+                results |= own.apply(parts, inverse)
+        return [results[slot] for slot in parts]
+
+    return apply
+
+
+# Both take the information and one tensor for each of some slots.
+natural_steps, plain_gradients = _mapped(True), _mapped(False)
+
+
+def probe(outputs: Tensor, weights: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    """Σ weights (∂ outputs / ∂ parameter)², estimated by a few random sums.
+
+    `outputs` is `(*batch, n, width)`. The signs are fixed, and the same for each model.
+    """
+    generator = torch.Generator().manual_seed(0)
+    totals = [torch.zeros_like(parameter, dtype=torch.float64) for parameter in parameters]
+    for _ in range(_PROBES):
+        signs = torch.randint(2, outputs.shape[-2:], generator=generator, device="cpu") * 2 - 1
+        upstream = (signs.to(outputs.device) * weights.sqrt()).expand_as(outputs)
+        gradients = torch.autograd.grad(
+            outputs, parameters, upstream, retain_graph=True, materialize_grads=True
+        )
+        for total, gradient in zip(totals, gradients):
+            total += gradient.double() ** 2 / _PROBES
+    return totals

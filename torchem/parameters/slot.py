@@ -73,6 +73,8 @@ class Slot(nn.Module):
         raw: the start, which broadcasts; None draws a placeholder.
         placement: the dtype and device.
         noise: the standard deviation of a placeholder's raw values.
+        around: their mean.
+        fixed: whether it is a constant, which no fit moves.
         tied: whether the models on the last batch axis share one value.
 
     Attributes:
@@ -81,6 +83,7 @@ class Slot(nn.Module):
     """
 
     edge: Tensor | None
+    around, fixed = 0.0, False
 
     def __init__(
         self,
@@ -91,18 +94,20 @@ class Slot(nn.Module):
         placement: Placement | None = None,
         *,
         noise: float = 0.0,
+        around: float = 0.0,
+        fixed: bool = False,
         tied: bool = False,
     ) -> None:
         super().__init__()
         self.constraint, self.event_shape = constraint, torch.Size(event_shape)
-        self.noise, self.tied = noise, tied
+        self.noise, self.around, self.fixed, self.tied = noise, around, fixed, tied
         dtype, device, chosen = placement or Placement.of(None, None)
         self._given, self._follows_data = raw is not None, not chosen
         shape = self._shape(batch_shape)
         _require_room(shape)
         start = self._placeholder(shape) if raw is None else raw.expand(shape)
         with torch.inference_mode(False):
-            self.raw = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+            self.raw = nn.Parameter(torch.empty(shape, dtype=dtype, device=device), not fixed)
             self.register_buffer("edge", None)
             if constraint.has_edges:
                 structural = (2 * start.sign()).where(start.isinf(), 0)
@@ -117,8 +122,8 @@ class Slot(nn.Module):
     def _placeholder(
         self, shape: tuple[int, ...], generator: torch.Generator | None = None
     ) -> Tensor:
-        raw = torch.zeros(shape, dtype=torch.float64, device="cpu")
-        return raw.normal_(0, self.noise, generator=generator) if self.noise else raw
+        raw = torch.full(shape, self.around, dtype=torch.float64, device="cpu")
+        return raw.normal_(self.around, self.noise, generator=generator) if self.noise else raw
 
     def _remember(self, start: Tensor) -> None:
         """Keep the exact start until the first fit, to recognise it and to promote it."""
@@ -126,7 +131,7 @@ class Slot(nn.Module):
 
     @property
     def frozen(self) -> bool:
-        return not self.raw.requires_grad
+        return self.fixed or not self.raw.requires_grad
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -226,9 +231,17 @@ class Slot(nn.Module):
     def rearrange(self, function: Callable[[Tensor], Tensor]) -> None:
         """Apply a function that selects or repeats along the batch axes."""
         with torch.inference_mode(False):
-            self.raw = nn.Parameter(function(self.raw.detach()).clone(), not self.frozen)
+            self._hold(nn.Parameter(function(self.raw.detach()).clone(), not self.frozen))
             self.edge = None if self.edge is None else function(self.edge).clone()
         self.settle()
+
+    def _hold(self, parameter: nn.Parameter) -> None:
+        self.raw = parameter
+
+    def take(self, raw: Tensor, event_ndim: int) -> None:
+        """Hold raw values of another shape, for a constraint that has no edges."""
+        self.event_shape = raw.shape[raw.ndim - event_ndim :]
+        self.rearrange(lambda old: raw.to(old.dtype).contiguous())
 
     def insert_axis(
         self,

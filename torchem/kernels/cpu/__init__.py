@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ...statistics import Moments
 from ..dispatch import Plan
-from ..gaussians import Gaussians
+from ..scorers import Linear, Scorer
 from . import passes
 from .simd import REGISTER_BYTES, WIDE_BYTES
 from .threads import over_rows
-from .tiles import STAGED_ROWS
+from .tiles import DIAGONAL, FULL, LINEAR, STAGED_ROWS
 
 __all__ = ["gradients", "log_sum", "nearest", "posterior", "scores", "statistics"]
 
@@ -30,16 +30,18 @@ def _flat(tensor: Tensor | None, dtype: torch.dtype) -> Any:
     return tensor.detach().to(dtype).contiguous().view(-1).numpy()
 
 
-def _describe(x: Tensor, gaussians: Gaussians) -> tuple[Any, ...]:
+def _describe(x: Tensor, scorer: Scorer) -> tuple[Any, ...]:
     """The arguments that both passes start with."""
-    (mean, whitener, offset), full = gaussians, gaussians.full
+    # Linear scores have coefficients where the mean is, and read no whitener.
+    mean, whitener, offset = scorer[0], scorer[-2], scorer.offset
+    form = LINEAR if isinstance(scorer, Linear) else FULL if scorer.full else DIAGONAL
     n, d = x.shape
     k = mean.shape[-2]
     models = mean.numel() // (k * d)
     model_stride = whitener.numel() // models
     whitener_stride = model_stride // k if whitener.shape[mean.ndim - 2] == k else 0
     x_, mean_, whitener_, offset_ = (_flat(t, x.dtype) for t in (x, mean, whitener, offset))
-    return x_, n, d, models, k, mean_, whitener_, whitener_stride, model_stride, offset_, full
+    return x_, n, d, models, k, mean_, whitener_, whitener_stride, model_stride, offset_, form
 
 
 def _work(x: Tensor, mean: Tensor, full: bool) -> int:
@@ -47,36 +49,36 @@ def _work(x: Tensor, mean: Tensor, full: bool) -> int:
     return len(x) * (mean.numel() // d) * (16 + d * (d // 2 + 2 if full else 2))
 
 
-def _infer(x: Tensor, gaussians: Gaussians, wanted: int, *shape: int) -> tuple[Tensor, Tensor]:
+def _infer(x: Tensor, scorer: Scorer, wanted: int, *shape: int) -> tuple[Tensor, Tensor]:
     out = x.new_empty(shape)
     labels = x.new_empty(shape if wanted == passes.NEAREST else 0, dtype=torch.int64)
-    k, d = gaussians.mean.shape[-2:]
+    k, d = scorer[0].shape[-2:]
     width = WIDE_BYTES // x.element_size()
-    arguments = _describe(x, gaussians)
+    arguments = _describe(x, scorer)
     outputs = _flat(out, x.dtype), _flat(labels, torch.int64)
 
     def task(start: int, stop: int) -> None:
         scratch = x.new_empty((3 * (d + passes.GAP) + 2 + k) * width).numpy()
         passes.infer(start, stop, *arguments, wanted, *outputs, scratch)
 
-    over_rows(task, len(x), width, _work(x, gaussians.mean, gaussians.full))
+    over_rows(task, len(x), width, _work(x, scorer[0], scorer.full))
     return out, labels
 
 
-def scores(x: Tensor, gaussians: Gaussians) -> Tensor:
-    return _infer(x, gaussians, passes.SCORES, *gaussians.offset.shape, len(x))[0]
+def scores(x: Tensor, scorer: Scorer) -> Tensor:
+    return _infer(x, scorer, passes.SCORES, *scorer.offset.shape, len(x))[0]
 
 
-def log_sum(x: Tensor, gaussians: Gaussians) -> Tensor:
-    return _infer(x, gaussians, passes.LOG_SUM, *gaussians.offset.shape[:-1], len(x))[0]
+def log_sum(x: Tensor, scorer: Scorer) -> Tensor:
+    return _infer(x, scorer, passes.LOG_SUM, *scorer.offset.shape[:-1], len(x))[0]
 
 
-def posterior(x: Tensor, gaussians: Gaussians) -> Tensor:
-    return _infer(x, gaussians, passes.POSTERIOR, len(x), *gaussians.offset.shape)[0].movedim(0, -1)
+def posterior(x: Tensor, scorer: Scorer) -> Tensor:
+    return _infer(x, scorer, passes.POSTERIOR, len(x), *scorer.offset.shape)[0].movedim(0, -1)
 
 
-def nearest(x: Tensor, gaussians: Gaussians) -> tuple[Tensor, Tensor]:
-    return _infer(x, gaussians, passes.NEAREST, *gaussians.offset.shape[:-1], len(x))
+def nearest(x: Tensor, scorer: Scorer) -> tuple[Tensor, Tensor]:
+    return _infer(x, scorer, passes.NEAREST, *scorer.offset.shape[:-1], len(x))
 
 
 def _dense_share(d: int, full: bool, lanes: int, block: int) -> float:
@@ -89,7 +91,7 @@ def _dense_share(d: int, full: bool, lanes: int, block: int) -> float:
 
 def _accumulate(
     x: Tensor,
-    gaussians: Gaussians,
+    scorer: Scorer,
     dtype: torch.dtype,
     *,
     weight: Tensor | None = None,
@@ -102,21 +104,23 @@ def _accumulate(
     total's gradient is added to `x_gradient`.
     """
     n, d = x.shape
-    origin, full = gaussians.mean.to(x.dtype), gaussians.full
+    origin, full = scorer[0].to(x.dtype), scorer.full
     shape, k = origin.shape[:-1], origin.shape[-2]
     width, lanes = WIDE_BYTES // x.element_size(), REGISTER_BYTES // dtype.itemsize
     # Diagonal components that overlap can share an origin, which halves the work for each row.
     one_origin = False
-    if not full and k >= 4 and d >= lanes and shares is None:
-        centre = gaussians.mean.mean(-2, keepdim=True)
-        one_origin = bool(((gaussians.mean - centre) * gaussians.whitener).abs().max() < _OVERLAP)
+    if isinstance(scorer, Linear):
+        origin, one_origin = torch.zeros_like(origin), True
+    elif not full and k >= 4 and d >= lanes and shares is None:
+        centre = scorer.mean.mean(-2, keepdim=True)
+        one_origin = bool(((scorer.mean - centre) * scorer.whitener).abs().max() < _OVERLAP)
         origin = centre.to(x.dtype).expand_as(origin) if one_origin else origin
     padded = -(-d // max(lanes, 8)) * max(lanes, 8)
     block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
     block = max(block // width, 2) * width
     scratch_size = 2 * (block + width + 1) * (d + passes.GAP) + k * (block + passes.GAP)
     arguments = (
-        *_describe(x, gaussians),
+        *_describe(x, scorer),
         _flat(weight, x.dtype),
         n if weight is not None and weight.ndim > 1 else 0,
         _flat(shares, x.dtype),
@@ -159,15 +163,17 @@ def _accumulate(
 
 
 def gradients(
-    x: Tensor, gaussians: Gaussians, weight: Tensor, by_x: bool
+    x: Tensor, scorer: Scorer, weight: Tensor, by_x: bool
 ) -> tuple[Moments, Tensor | None]:
     """The moments under `weight`, and if wanted the weighted total's gradient by x."""
+    if isinstance(scorer, Linear):
+        return _accumulate(x, scorer, x.dtype, weight=weight)[1], None
     gradient = x.new_zeros(x.shape) if by_x else None
     # Squares of deviations in extreme units would leave float32's range.
-    low, high = gaussians.whitener.abs().flatten(gaussians.offset.ndim).amax(-1).aminmax()
+    low, high = scorer.whitener.abs().flatten(scorer.offset.ndim).amax(-1).aminmax()
     dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
-    moments = _accumulate(x, gaussians, dtype, weight=weight, x_gradient=gradient)[1]
-    return moments if gaussians.full else moments.about(gaussians.mean), gradient
+    moments = _accumulate(x, scorer, dtype, weight=weight, x_gradient=gradient)[1]
+    return moments if scorer.full else moments.about(scorer.mean), gradient
 
 
 def _resolved(moments: Moments) -> bool:
@@ -186,7 +192,7 @@ def _resolved(moments: Moments) -> bool:
 
 def statistics(
     x: Tensor,
-    gaussians: Gaussians,
+    scorer: Scorer,
     plan: Plan,
     *,
     weight: Tensor | None = None,
@@ -195,10 +201,12 @@ def statistics(
     """The total and moments, in float64 from the first pass that float32 cannot resolve."""
 
     def run(dtype: torch.dtype) -> tuple[Tensor, Moments]:
-        return _accumulate(x, gaussians, dtype, weight=weight, shares=shares)
+        return _accumulate(x, scorer, dtype, weight=weight, shares=shares)
 
+    if isinstance(scorer, Linear):
+        return run(x.dtype)
     # Squares of deviations this small would underflow unnoticed.
-    if x.dtype == torch.float32 and not plan.precise and gaussians.whitener.max() < 1e12:
+    if x.dtype == torch.float32 and not plan.precise and scorer.whitener.max() < 1e12:
         total, moments = run(torch.float32)
         if _resolved(moments):
             return total, moments

@@ -1,4 +1,4 @@
-"""The compiled entry points: serial passes over a range of rows, for M mixtures of K Gaussians.
+"""The compiled entry points: serial passes over a range of rows, for M mixtures of K scores.
 
 Arrays are flat and contiguous. An empty array stands for an argument that is not wanted.
 """
@@ -13,15 +13,17 @@ import numba
 
 from .simd import lanes, load, pointer, store, total, where_greater, wide_zero, widen
 from .tiles import (
+    FULL,
+    LINEAR,
     STAGED_ROWS,
     add_chosen_rows,
     add_every_row,
     add_four_components,
+    add_weighted_rows,
     choose_rows,
     load_tile,
     pull,
-    score_diagonal,
-    score_full,
+    score_tile,
     softmax,
     weigh,
 )
@@ -49,7 +51,7 @@ def entry(function: Callable[..., None]) -> Any:
 @entry
 def infer(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
-    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, full: bool,
+    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, form: int,
     wanted: int, out: Array, labels: Array, scratch: Array,
 ) -> None:  # fmt: skip
     """Write scores (M, K, n), log-sums (M, n), posteriors (n, M, K), or labels and their scores."""
@@ -66,14 +68,9 @@ def infer(
         for model in range(models):
             centres, offsets = pointer(mean) + model * k * d, pointer(offset) + model * k
             factors = pointer(whitener) + model * model_stride
-            if full:
-                score_full(
-                    tile, d, k, centres, factors, whitener_stride, offsets, scores, width, centred
-                )
-            else:
-                score_diagonal(
-                    tile, d, k, centres, factors, whitener_stride, offsets, scores, width
-                )
+            score_tile(
+                form, tile, d, k, centres, factors, whitener_stride, offsets, scores, width, centred
+            )
             if wanted == NEAREST:
                 peak, best = load(scores, zero), zero
                 for component in range(1, k):
@@ -105,7 +102,7 @@ def infer(
 @entry
 def accumulate(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
-    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, full: bool,
+    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, form: int,
     weight: Array, weight_stride: int, given_shares: Array, origin: Array, padded: int,
     block: int, negligible: float, dense_share: float, one_origin: bool, x_gradient: Array,
     log_likelihood: Array, count: Array, mass: Array, first: Array, second: Array,
@@ -126,6 +123,7 @@ def accumulate(
     pulled = centred + tile_stride
     row_weight = pulled + tile_stride
     log_sum, shares = row_weight + width, row_weight + 2 * width
+    full = form == FULL
     moment_size = padded * padded if full else padded
     for begin in range(start, stop, block):
         size = min(block, stop - begin)
@@ -146,15 +144,10 @@ def accumulate(
                         for lane in range(live):
                             scores[component * stride + lane] = given[lane]
                     continue
-                if full:
-                    score_full(
-                        tile, d, k, centres, factors, whitener_stride, offsets, scores, stride,
-                        centred,
-                    )  # fmt: skip
-                else:
-                    score_diagonal(
-                        tile, d, k, centres, factors, whitener_stride, offsets, scores, stride
-                    )
+                score_tile(
+                    form, tile, d, k, centres, factors, whitener_stride, offsets, scores, stride,
+                    centred,
+                )  # fmt: skip
                 store(row_weight, zero + 1.0)
                 if weight.size:
                     for lane in range(live):
@@ -190,7 +183,12 @@ def accumulate(
                 centre = pointer(origin) + (model * k if one_origin else index) * padded
                 linear = pointer(first) + index * padded
                 square = pointer(second) + index * moment_size
-                if n_chosen < 0 and one_origin and component + 4 <= k:
+                if n_chosen < 0 and form == LINEAR:
+                    added = min(component + 4, k)
+                    add_weighted_rows(
+                        rows, size, d, share, stride, added - component, linear, padded
+                    )
+                elif n_chosen < 0 and one_origin and component + 4 <= k:
                     add_four_components(
                         rows, size, d, share, stride, centre, linear, square, padded
                     )

@@ -31,6 +31,10 @@ Pointer = Any
 
 # Rows summed in the working precision before the sum moves to float64.
 STAGED_ROWS = 128
+# Columns of a tile that stay in the first-level cache while every component reads them.
+_LINEAR_COLUMNS = 96
+
+DIAGONAL, FULL, LINEAR = range(3)
 
 inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
@@ -74,6 +78,41 @@ def score_diagonal(
         store(scores + b * stride, qb * -0.5 + offset[b])
         store(scores + c * stride, qc * -0.5 + offset[c])
         store(scores + e * stride, qe * -0.5 + offset[e])
+
+
+@inner
+def score_linear(
+    tile: Pointer, d: int, k: int, coefficients: Pointer, offset: Pointer, scores: Pointer,
+    stride: int,
+) -> None:  # fmt: skip
+    zero = wide_zero(tile)
+    for begin in range(0, d, _LINEAR_COLUMNS):
+        for a in range(0, k, 4):
+            b, c, e = min(a + 1, k - 1), min(a + 2, k - 1), min(a + 3, k - 1)
+            qa = qb = qc = qe = zero
+            for j in range(begin, min(begin + _LINEAR_COLUMNS, d)):
+                x = load(tile + j * lanes(zero), zero)
+                qa, qb = qa + x * coefficients[a * d + j], qb + x * coefficients[b * d + j]
+                qc, qe = qc + x * coefficients[c * d + j], qe + x * coefficients[e * d + j]
+            for i, part in enumerate((qa, qb, qc, qe)):
+                if a + i < k and begin:
+                    add_to(scores + (a + i) * stride, part)
+                elif a + i < k:
+                    store(scores + (a + i) * stride, part + offset[a + i])
+
+
+@inner
+def score_tile(
+    form: int, tile: Pointer, d: int, k: int, mean: Pointer, whitener: Pointer,
+    whitener_stride: int, offset: Pointer, scores: Pointer, stride: int, centred: Pointer,
+) -> None:  # fmt: skip
+    """For LINEAR, `mean` holds the coefficients."""
+    if form == FULL:
+        score_full(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride, centred)
+    elif form == DIAGONAL:
+        score_diagonal(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride)
+    else:
+        score_linear(tile, d, k, mean, offset, scores, stride)
 
 
 @inner
@@ -238,6 +277,33 @@ def add_four_components(
             for i, (linear, square) in enumerate(((l0, s0), (l1, s1), (l2, s2), (l3, s3))):
                 add_to(first + (i * padded + j), linear)
                 add_to(second + (i * padded + j), square)
+
+
+@inner
+def add_weighted_rows(
+    rows: Pointer, n: int, d: int, share: Pointer, stride: int, k: int, first: Pointer,
+    padded: int,
+) -> None:  # fmt: skip
+    """Add the plain sums of up to four components, with features in the lanes."""
+    zero = narrow_zero(rows)
+    step = lanes(zero)
+    r1, r2, r3 = (
+        share + min(1, k - 1) * stride,
+        share + min(2, k - 1) * stride,
+        share + (k - 1) * stride,
+    )
+    for begin in range(0, n, STAGED_ROWS):
+        for j in range(0, d, 2 * step):
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zero
+            for m in range(begin, min(begin + STAGED_ROWS, n)):
+                a, b = load(rows + (m * d + j), zero), load(rows + (m * d + j + step), zero)
+                a0, a1, a2, a3 = a0 + a * share[m], a1 + a * r1[m], a2 + a * r2[m], a3 + a * r3[m]
+                b0, b1, b2, b3 = b0 + b * share[m], b1 + b * r1[m], b2 + b * r2[m], b3 + b * r3[m]
+            for i, (a, b) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
+                if i < k:
+                    add_to(first + (i * padded + j), a)
+                if i < k and j + step < d:
+                    add_to(first + (i * padded + j + step), b)
 
 
 @inner

@@ -10,7 +10,7 @@ from triton import cdiv
 from ...numerics import invert_lower, weighted_total
 from ...statistics import Moments, add_up
 from ..dispatch import Plan
-from ..gaussians import Gaussians
+from ..scorers import Scorer
 from . import passes
 from .launch import Packed, launch
 from .tiles import EXPANDED
@@ -72,20 +72,20 @@ def _infer(x: Tensor, packed: Packed, keep_scores: bool) -> _Inferred:
     return out
 
 
-def scores(x: Tensor, gaussians: Gaussians) -> Tensor:
-    return _infer(x, Packed(gaussians), True).scores.view(*gaussians.offset.shape, -1)
+def scores(x: Tensor, scorer: Scorer) -> Tensor:
+    return _infer(x, Packed(scorer), True).scores.view(*scorer.offset.shape, -1)
 
 
-def log_sum(x: Tensor, gaussians: Gaussians) -> Tensor:
-    return _infer(x, Packed(gaussians), False).log_sum().view(*gaussians.offset.shape[:-1], -1)
+def log_sum(x: Tensor, scorer: Scorer) -> Tensor:
+    return _infer(x, Packed(scorer), False).log_sum().view(*scorer.offset.shape[:-1], -1)
 
 
-def posterior(x: Tensor, gaussians: Gaussians) -> Tensor:
-    return _infer(x, Packed(gaussians), True).shares(1.0).view(*gaussians.offset.shape, -1)
+def posterior(x: Tensor, scorer: Scorer) -> Tensor:
+    return _infer(x, Packed(scorer), True).shares(1.0).view(*scorer.offset.shape, -1)
 
 
-def nearest(x: Tensor, gaussians: Gaussians) -> tuple[Tensor, Tensor]:
-    out, shape = _infer(x, Packed(gaussians), False), (*gaussians.offset.shape[:-1], -1)
+def nearest(x: Tensor, scorer: Scorer) -> tuple[Tensor, Tensor]:
+    out, shape = _infer(x, Packed(scorer), False), (*scorer.offset.shape[:-1], -1)
     return out.peak.view(shape), out.label.long().view(shape)
 
 
@@ -207,9 +207,9 @@ def _accumulate(
 
 
 def gradients(
-    x: Tensor, gaussians: Gaussians, weight: Tensor, by_x: bool
+    x: Tensor, scorer: Scorer, weight: Tensor, by_x: bool
 ) -> tuple[Moments, Tensor | None]:
-    packed = Packed(gaussians)
+    packed = Packed(scorer)
     weight = _per_model(weight, x, packed)
     moments = _accumulate(x, packed, weight, None, 0.0)[1]
     if not by_x:
@@ -227,14 +227,14 @@ def gradients(
 
 def statistics(
     x: Tensor,
-    gaussians: Gaussians,
+    scorer: Scorer,
     plan: Plan,
     *,
     weight: Tensor | None = None,
     shares: Tensor | None = None,
 ) -> tuple[Tensor, Moments]:
     # Given shares come with parameters that say nothing yet of how far apart the clusters lie.
-    packed = Packed(gaussians, may_expand=shares is None)
+    packed = Packed(scorer, may_expand=shares is None)
     if shares is not None:
         shares = shares.float().reshape(packed.models, packed.k, -1).contiguous()
     return _accumulate(x, packed, _per_model(weight, x, packed), shares, _ROUND_UP)

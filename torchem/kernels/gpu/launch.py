@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ..gaussians import Gaussians
-from .tiles import CENTRED, EXPANDED, FULL
+from ..scorers import Linear, Scorer
+from .tiles import CENTRED, EXPANDED, FULL, LINEAR
 
 __all__ = ["TILING", "Form", "Packed", "Tiling", "launch"]
 
@@ -51,15 +51,16 @@ class Form(NamedTuple):
 
 
 class Packed:
-    """Gaussians as flat float32 tensors, `(M, K, ...)`. Nothing here reads from the device."""
+    """Parameters as flat float32 tensors, `(M, K, ...)`. Nothing here reads from the device."""
 
-    def __init__(self, gaussians: Gaussians, may_expand: bool = True) -> None:
-        self.shape, self.full = gaussians.offset.shape, gaussians.full
-        self.k, self.d = k, d = gaussians.mean.shape[-2:]
+    def __init__(self, scorer: Scorer, may_expand: bool = True) -> None:
+        self.shape, self.full = scorer.offset.shape, scorer.full
+        self.k, self.d = k, d = scorer[0].shape[-2:]
         self.models = m = self.shape[:-1].numel()
-        self.mean = gaussians.mean.detach().reshape(m, k, d).float().contiguous()
-        offset = gaussians.offset.detach().reshape(m, k)
-        whitener = gaussians.whitener.detach().float()
+        self.mean = scorer[0].detach().reshape(m, k, d).float().contiguous()
+        offset = scorer.offset.detach().reshape(m, k)
+        self.linear = isinstance(scorer, Linear)
+        whitener = torch.ones_like(self.mean) if self.linear else scorer[1].detach().float()
         whitener = (
             whitener.reshape(m, -1, d, d)
             if self.full
@@ -71,11 +72,14 @@ class Packed:
         components = 1 if self.full else _tile(k, min(TILING.components, 4096 // features))
         self.row_tiles = {"BN": TILING.rows, "BD": features}
         self.tiles = {**self.row_tiles, "BK": components}
-        code = (FULL if self.full else CENTRED).value
+        code = (LINEAR if self.linear else FULL if self.full else CENTRED).value
         self.form = offset.new_full((), code, dtype=torch.int32)
         self.centre = self.scale = self.mean[:, 0]
         layouts = [(code, self.mean, self.whitener, offset)]
-        if may_expand and not self.full:
+        if self.linear:  # the coefficients lie in the mean's place
+            self.mean = torch.zeros_like(self.mean)
+            self.centre, self.scale = self.mean, self.whitener
+        elif may_expand and not self.full:
             layouts.append(self._expand(offset))
         self.forms = [
             Form(

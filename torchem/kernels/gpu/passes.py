@@ -1,4 +1,4 @@
-"""The Triton kernels, for M mixtures of K Gaussians.
+"""The Triton kernels, for M mixtures of K scores.
 
 Each program owns its outputs, so there are no atomics and every result is deterministic. A
 diagonal model launches both of its forms; `form`, on the device, says which one does the work.
@@ -7,7 +7,7 @@ diagonal model launches both of its forms; `form`, on the device, says which one
 import triton
 import triton.language as tl
 
-from .tiles import EXPANDED, Tile, load_scaled, product, score, whiten, whitened_column
+from .tiles import CENTRED, EXPANDED, Tile, load_scaled, product, score, whiten, whitened_column
 
 
 @triton.jit
@@ -90,10 +90,11 @@ def add_diagonal(
                     mass = tl.load(masses + model * n + rows, live, 1.0)
                 share = tl.where(live[:, None], share * (factor / mass)[:, None], 0.0)
             count += tl.sum(share, 0).to(tl.float64)
-            if FORM == EXPANDED:
+            if FORM != CENTRED:
                 z = load_scaled(starts, live, columns, d, centre + model * d, scale + model * d)
                 linear += product(tl.trans(share), z).to(tl.float64)
-                square += product(tl.trans(share), z * z).to(tl.float64)
+                if FORM == EXPANDED:
+                    square += product(tl.trans(share), z * z).to(tl.float64)
             else:
                 by_one, by_two = tl.zeros((BK, BD), tl.float32), tl.zeros((BK, BD), tl.float32)
                 for j in range(begin, tl.minimum(begin + BD, d)):

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from triton.language import tensor as Tile
 
-# How a kernel scores: by centring on each mean, by expanding the square, or with a full whitener.
-CENTRED, EXPANDED, FULL = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# How a kernel scores: by centring on each mean, by expanding the square, with a full whitener, or
+# as the expanded form with no square.
+CENTRED, EXPANDED, FULL, LINEAR = (tl.constexpr(code) for code in range(4))
 
 
 @triton.jit
@@ -96,14 +97,15 @@ def score(
                 starts, live, begin, d, mean + index * d, whitener + index // shared * d * d, BN, BD
             )
             total -= 0.5 * tl.sum(y * y, 1)[:, None]
-    elif FORM == EXPANDED:
+    elif FORM != CENTRED:
         for begin in range(0, d, BD):
             columns = begin + tl.arange(0, BD)
             z = load_scaled(starts, live, columns, d, centre + model * d, scale + model * d)
             cells = components[None, :] * d + columns[:, None]
             inside = (columns < d)[:, None] & real[None, :]
             total += product(z, tl.load(mean + cells, inside, 0.0))
-            total += product(z * z, tl.load(whitener + cells, inside, 0.0))
+            if FORM == EXPANDED:
+                total += product(z * z, tl.load(whitener + cells, inside, 0.0))
     else:
         for j in range(d):
             column = whitened_column(starts, live, j, d, components, real, mean, whitener)

@@ -1,10 +1,10 @@
-"""The parameters that every Gaussian kernel takes."""
+"""The parameters that the kernels take."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-__all__ = ["Gaussians"]
+__all__ = ["Gaussians", "Linear", "Scorer"]
 
 
 class Gaussians(NamedTuple):
@@ -21,3 +21,20 @@ class Gaussians(NamedTuple):
     @property
     def full(self) -> bool:
         return self.whitener.ndim > self.mean.ndim
+
+
+class Linear(NamedTuple):
+    """K scores `offset + coefficients · x`, which serve the other exponential families.
+
+    `coefficients` is `(*batch, K, D)`, finite, and `offset` is `(*batch, K)`.
+    """
+
+    coefficients: Tensor
+    offset: Tensor
+
+    @property
+    def full(self) -> bool:
+        return False
+
+
+Scorer = Gaussians | Linear

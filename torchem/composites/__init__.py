@@ -1,0 +1,9 @@
+"""Models made of models. They have no M-step: they hand their parts weighted rows."""
+
+from .censored import Censored
+from .gaussian_mixture import GaussianMixture
+from .mixture import Mixture
+from .product import Product
+from .transformed import LogNormal, Transformed
+
+__all__ = ["Censored", "GaussianMixture", "LogNormal", "Mixture", "Product", "Transformed"]

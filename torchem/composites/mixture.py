@@ -1,0 +1,355 @@
+"""Finite mixtures."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributions, nn
+
+from ..data import Data, Rows
+from ..families.arguments import Shape, resolve_batch, resolve_size
+from ..families.categorical import Choice
+from ..hooks import Collect, Finding, Request, Seen, Share, Start
+from ..kernels import Fused, Plan
+from ..model import Model
+from ..numerics import log_sum_exp, normalize, weighted_total
+from ..parameters import Device, Information, Slot, as_value
+from ..statistics import add_up
+from .alternatives import Alternatives
+from .base import assemble, place_together
+from .labels import evidence
+from .partition import partition
+
+__all__ = ["Mixture"]
+
+# A component with less than this share of one row is empty.
+_EMPTY = 0.01
+
+
+def _components(component: Any, n_components: int | None, batch_shape: Shape) -> Model:
+    """One model whose last batch axis holds the components."""
+    if isinstance(component, list | tuple):
+        if n_components not in (None, len(component)):
+            raise ValueError(f"n_components is {n_components}, but the list has {len(component)}.")
+        return Alternatives(assemble(component, batch_shape, None, None)[0])
+    if not isinstance(component, Model):
+        raise TypeError(f"component must be a torchem model such as Normal(), not {component!r}.")
+    if n_components is not None:
+        k = resolve_size("n_components", n_components)
+        return component.repeated(len(component.batch_shape), k, afresh=True)
+    if not component.batch_shape:
+        raise ValueError("Give n_components, or a component whose last batch axis holds them.")
+    return component
+
+
+class Mixture(Model):
+    """A weighted sum of K components.
+
+    p(x) = Σₖ weights[k] pₖ(x)
+
+    With `n_components`, `component` is a template whose copies start afresh, apart from frozen
+    values. Without it, the last batch axis of `component` holds the components, or it is a list
+    of models of any kinds. A module as `logits` makes the weights depend on `given`.
+
+    >>> import torchem as te
+    >>> mixture = Mixture(te.Normal(mean=[[0.0], [4.0]], covariance=1.0), weights=[0.5, 0.5])
+    >>> mixture.predict([-1.0, 5.0])
+    tensor([0, 1])
+    """
+
+    def __init__(
+        self,
+        component: Model | Sequence[Model],
+        n_components: int | None = None,
+        *,
+        weights: Any = None,
+        logits: Any = None,
+        batch_shape: Shape = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        components = _components(component, n_components, batch_shape)
+        k, own = components.batch_shape[-1], components.batch_shape[:-1]
+        found = [own]
+        for name, value in (("weights", weights), ("logits", logits)):
+            if isinstance(value, nn.Module):
+                parameter = next(value.parameters(), torch.empty(0))
+                dtype, device = (
+                    dtype or parameter.dtype,
+                    parameter.device if device is None else device,
+                )
+            elif (value := as_value(value, name)) is not None:
+                if value.shape[-1:] != (k,):
+                    raise ValueError(
+                        f"{name} has shape {tuple(value.shape)}, but there are {k} components."
+                    )
+                found.append(value.shape[:-1])
+        batch = resolve_batch(batch_shape, *found)
+        (components,), _ = assemble([components], (*batch, k), dtype, device)
+        placement = place_together([components], None, None)
+        self.n_features, self.batch_shape, self.n_components = components.n_features, batch, k
+        self.n_latent, self.n_labels = k * components.n_latent, k
+        self.mixing = Choice(k, batch, placement, weights=weights, logits=logits)
+        self.components: Any = components
+        self.conditional = self.mixing.conditional or components.conditional
+        self.discrete = components.discrete
+
+    @property
+    def weights(self) -> Any:
+        return self.mixing.probs
+
+    @property
+    def logits(self) -> Any:
+        """The log-weights, or the module that gives them up to a constant."""
+        logits = self.mixing.logits
+        return logits.squeeze(-2) if isinstance(logits, Tensor) else logits
+
+    def posterior(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Tensor:
+        """Each component's probability for each row, `(*rows, *batch_shape, K)`.
+
+        The keywords are those of the forward pass. It is all zeros for a row of probability 0.
+        Weights do not change it.
+        """
+        rows, shape = self.read(x, backend, **aligned)
+        return self.present(self.per_row(self.responsibilities, rows), shape)
+
+    @torch.no_grad()
+    def predict(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Tensor:
+        """The most probable component for each row, `(*rows, *batch_shape)`."""
+        rows, shape = self.read(x, backend, **aligned)
+
+        def most_probable(chunk: Rows) -> Tensor:
+            fused = self._fuse(chunk)
+            peak, labels = fused.nearest() if fused else self.joint(chunk).max(-2)
+            return labels.where(peak > -torch.inf, -1)
+
+        labels = self.per_row(most_probable, rows)
+        if labels.numel() and labels.min() < 0:
+            raise ValueError(
+                f"Row {int((labels < 0).nonzero()[0, -1])} has no most probable component: it "
+                "holds NaN or inf, or has probability 0 under all of them. Drop or mend that row."
+            )
+        return self.present(labels, shape)
+
+    # The tree.
+
+    def named_slots(self) -> dict[str, Slot]:
+        own = {
+            name.replace("probs", "weights"): slot
+            for name, slot in self.mixing.named_slots().items()
+        }
+        return own | {
+            f"components.{name}": slot for name, slot in self.components.named_slots().items()
+        }
+
+    def closed_form_slots(self) -> list[Slot]:
+        return self.mixing.closed_form_slots() + self.components.closed_form_slots()
+
+    def leaves(self, spread: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        yield self.mixing, spread
+        yield from self.components.leaves(spread)
+
+    # Densities.
+
+    def log_weights(self) -> Tensor:
+        return self.mixing.log_probs().squeeze(-2)
+
+    @staticmethod
+    def below(rows: Rows) -> Rows:
+        """The rows as the components see them. Labels name only the outermost components."""
+        if rows.labels is None:
+            return rows
+        return rows.remember("unlabelled", lambda: rows.but(labels=None))
+
+    def _log_choice(self, rows: Rows) -> Tensor:
+        """The log-weights and the labels' evidence, `(*batch, K, n)` or with 1 in place of n."""
+        log_weights = self.mixing.log_weights(rows.given)
+        if rows.labels is None:
+            return log_weights
+        return log_weights + evidence(rows.labels, self.n_components).log()
+
+    def _may_fuse(self, rows: Rows) -> bool:
+        return rows.labels is None and not self.mixing.conditional and self.components.fuses(rows)
+
+    def _fuse(self, rows: Rows) -> Fused | None:
+        return self.components.fuse(rows, self.log_weights()) if self._may_fuse(rows) else None
+
+    def joint(self, rows: Rows) -> Tensor:
+        """log p(x, k), `(*batch, K, n)`."""
+        return self.components.log_density(self.below(rows)) + self._log_choice(rows)
+
+    def responsibilities(self, rows: Rows) -> Tensor:
+        """p(k | x), `(*batch, K, n)`."""
+        fused = self._fuse(rows)
+        return fused.posterior() if fused else normalize(self.joint(rows))[1]
+
+    def fuses(self, rows: Rows) -> bool:
+        return self.components.fuses(rows)
+
+    def width(self, rows: Rows) -> int:
+        k = self.components.batch_shape.numel()
+        if self.components.is_leaf and self._may_fuse(rows):
+            # The result need not be cached.
+            return self.batch_shape.numel() // 16 + self.components.fused_width(rows)
+        return max(self.components.width(rows), -(-k // 4))
+
+    def log_density(self, rows: Rows) -> Tensor:
+        fused = self._fuse(rows)
+        return fused.log_sum() if fused else log_sum_exp(self.joint(rows))
+
+    def log_tails(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        choice = self._log_choice(rows)
+        lower, upper = (
+            log_sum_exp(tail + choice) for tail in self.components.log_tails(self.below(rows))
+        )
+        return lower, upper
+
+    def generate(
+        self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
+    ) -> Tensor:
+        chosen = self.mixing.generate(index, generator, given)[:, 0]
+        return self.components.generate(index * self.n_components + chosen, generator, given)
+
+    def export(self, given: Tensor | None) -> distributions.Distribution | None:
+        if (components := self.components.export(given)) is None:
+            return None
+        logits = self.mixing.raws_by_row(given)["probs"].squeeze(-2).to(self.dtype)
+        return distributions.MixtureSameFamily(distributions.Categorical(logits=logits), components)
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        posterior = self.responsibilities(rows) * shares.unsqueeze(-2)
+        return self.components.fill(self.below(rows), posterior, axes)
+
+    def narrow(self, columns: list[int], known: Rows | None) -> None:
+        if known is not None:
+            slot = self.mixing.slots["probs"]
+            logits = self.joint(known)[0].movedim(-1, 0).log_softmax(-1).unsqueeze(-2)
+            slot.rearrange(lambda tensor: tensor.expand(logits.shape).contiguous())
+            slot.write(logits)
+        self.components.narrow(columns, known)
+        self.n_features = len(columns)
+        self.conditional = self.mixing.conditional or self.components.conditional
+
+    # EM.
+
+    def _examine(self, rows: Rows) -> tuple[Tensor, Collect]:
+        scores, collect = self.components.examine(self.below(rows))
+        log_density, posterior = normalize(scores + self._log_choice(rows))
+
+        def sums(shares: Tensor | None) -> Any:
+            weights = posterior if shares is None else posterior * shares.unsqueeze(-2)
+            return weights.sum(-1).unsqueeze(-2), collect(weights)
+
+        return log_density, sums
+
+    def examine(self, rows: Rows) -> tuple[Tensor, Collect]:
+        return super().examine(rows) if self._fuse(rows) else self._examine(rows)
+
+    def expect(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
+        if fused := self._fuse(rows):
+            if result := fused.expect(shares, rows.plan):
+                return result[0], (result[1].unsqueeze(-2), result[2])
+            return self._expect_in_torch(rows, shares)
+        log_density, collect = self._examine(rows)
+        return weighted_total(log_density, shares), collect(shares)  # type: ignore[arg-type]
+
+    def _expect_in_torch(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
+        """`expect` for rows that overflowed the kernel's float32."""
+        rows = rows.but(plan=Plan("torch"))
+        chunks = rows.chunks(self.width(rows))
+        weights = [None] * len(chunks) if shares is None else shares.split(len(chunks[0]), -1)
+        return add_up(self.expect(chunk, weight) for chunk, weight in zip(chunks, weights))
+
+    def statistics(self, rows: Rows, shares: Tensor) -> Any:
+        return self.expect(rows, shares)[1]
+
+    def _counts(self, count: Tensor) -> Tensor:
+        """Each component's part of a count; an even one where that depends on the rows."""
+        if self.mixing.conditional:
+            return (count / self.n_components).unsqueeze(-1).expand(*count.shape, self.n_components)
+        return count.unsqueeze(-1) * self.log_weights().exp()
+
+    def expected_statistics(self, count: Tensor) -> Any:
+        counts = self._counts(count)
+        return counts.unsqueeze(-2), self.components.expected_statistics(counts)
+
+    def maximize(self, sums: Any, request: Request) -> None:
+        self.mixing.maximize(sums[0], request)
+        self.components.maximize(sums[1], request)
+
+    def bound(self, rows: Rows, shares: Tensor, other: Any) -> tuple[Tensor, Tensor]:
+        if isinstance(other, Tensor):
+            posterior, inner = other, self.components
+        else:
+            with torch.no_grad():
+                posterior, inner = other.responsibilities(rows), other.components
+        weights = posterior * shares.unsqueeze(-2)
+        q, entropy = self.components.bound(self.below(rows), weights, inner)
+        q = (q + weighted_total(self._log_choice(rows), weights)).sum(-1)
+        surprise = -posterior.where(posterior > 0, 1.0).double().log()
+        return q, entropy.sum(-1) + (weights * surprise).sum((-2, -1))
+
+    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
+        counts, below = self._counts(count), None
+        if seen is not None:
+            shares = self.responsibilities(seen.rows) * seen.shares.unsqueeze(-2)
+            below = Seen(self.below(seen.rows), shares, seen.memo)
+            counts = shares.sum(-1) if self.mixing.conditional else counts
+        return self.mixing.information(count, seen) | self.components.information(
+            counts.clamp_min(1e-300), below
+        )
+
+    def diagnose(self, count: Tensor, data: Data) -> list[Finding]:
+        slot, counts = self.mixing.find()[0], self._counts(count)
+        if slot not in self.mixing.closed_form_slots() or self.mixing.priors:
+            # The weights then say little of what the components hold.
+            counts = count.unsqueeze(-1) * self.expect_all(data)[1][0].squeeze(-2) / data.n
+        empty = counts < _EMPTY * data.row_weight
+        below = self.components.diagnose(
+            counts.masked_fill(empty, 0.0), data.through(self.below, data.spread)
+        )
+        if isinstance(self.components, Alternatives):  # data may well have no outliers
+            empty &= torch.tensor(
+                [i in self.components.fitted() for i in range(self.n_components)],
+                device=empty.device,
+            )
+        return [
+            Finding("empty", slot, empty & (count > 0).unsqueeze(-1), torch.zeros_like(counts)),
+            *below,
+        ]
+
+    # The start and the data.
+
+    def initialize(self, start: Start, share: Share) -> None:
+        divided, counts = partition(self, start, share)
+        if (gate := self.mixing.predictors().get("probs")) is None:
+            self.mixing.maximize(counts.unsqueeze(-2), start.request)
+        else:
+            gate.start_at(
+                (counts / counts.sum(-1, keepdim=True)).clamp_min(1e-6).log(), start.request.slots
+            )
+        self.components.initialize(start.below(self.below, start.request.spread), divided)
+
+    def embed(self, x: Tensor) -> Tensor:
+        return self.components.embed(x)
+
+    def centres(self) -> Tensor | None:
+        centres = None if self.conditional else self.components.centres()
+        return None if centres is None else (self.mixing.log_probs().exp() @ centres).squeeze(-2)
+
+    def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
+        return self.components.unsupported(x)
+
+    def tolerates(self, x: Tensor) -> Tensor:
+        return self.components.tolerates(x)
+
+    def measured(self, x: Tensor) -> Tensor:
+        return self.components.measured(x)
+
+    @property
+    def n_measured(self) -> int:
+        return self.components.n_measured
+
+    def extra_repr(self) -> str:
+        return f"n_components={self.n_components}"

@@ -1,0 +1,190 @@
+"""A model of a function of the data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributions, nn
+from torch.distributions import ComposeTransform, ExpTransform, Transform
+from typing_extensions import Unpack
+
+from ..data import Rows
+from ..families import Normal
+from ..families.arguments import Common, Reading, Shape
+from ..families.covariance import Scatter
+from ..families.elliptical import Elliptical
+from ..model import Model
+from ..numerics import weighted_total
+from ..parameters import Device, Positive, Slot
+from .base import Composite, assemble
+
+__all__ = ["LogNormal", "Transformed"]
+
+# A value that every transform of torch's takes.
+_SAFE = 0.5
+
+
+class Transformed(Composite):
+    """x = transform(y), where y follows `base`. The scores include the Jacobian.
+
+    `transform` is an invertible `torch.distributions.Transform`, or a list to apply in order. It
+    is not fitted.
+
+    >>> import torchem as te
+    >>> shifted = Transformed(te.Exponential(rate=1.0), distributions.AffineTransform(5.0, 2.0))
+    >>> shifted([5.0, 4.0]).exp().detach()
+    tensor([0.5000, 0.0000])
+    """
+
+    def __init__(
+        self,
+        base: Model,
+        transform: Transform | Sequence[Transform],
+        *,
+        batch_shape: Shape = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        (self.base,), batch = assemble([base], batch_shape, dtype, device)
+        chain = ComposeTransform(
+            list(transform) if isinstance(transform, Sequence) else [transform]
+        )
+        if not all(isinstance(part, Transform) for part in chain.parts) or not chain.bijective:
+            raise TypeError(f"transform must be an invertible torch Transform, not {transform!r}.")
+        if any(isinstance(part, nn.Module) and list(part.parameters()) for part in chain.parts):
+            raise TypeError("The transform has parameters, but a fit would leave them as they are.")
+        self.transform, self.n_labels = chain, self.base.n_labels
+        self._describe(chain.forward_shape((self.base.n_features,))[-1], batch)
+
+    def named_parts(self) -> dict[str, Model]:
+        return {"base": self.base}
+
+    @property
+    def _by_column(self) -> bool:
+        return self.transform.codomain.event_dim == 0
+
+    def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Whether x is in range, then x with a stand-in where it is not, and that one's inverse."""
+        x = x.double()
+        safe = self.transform(x.new_full((self.base.n_features,), _SAFE))
+        with torch.no_grad():
+            real = self.transform.inv(x).isfinite()
+            inside = self.transform.codomain.check(x) & (real if self._by_column else real.all(-1))
+            # An inverse that clamps its argument would hide the ends of an interval.
+            for end in ("lower_bound", "upper_bound") if self._by_column else ():
+                inside &= x != getattr(self.transform.codomain, end, torch.nan)
+        inside = inside if self._by_column else inside.unsqueeze(-1)
+        x = x.where(inside, safe)
+        return inside, x, self.transform.inv(x)
+
+    def _absent(self, x: Tensor) -> Tensor:
+        return x.isnan() if self._by_column else x.isnan().all(-1, keepdim=True)
+
+    def own_x(self, index: int, x: Tensor) -> Tensor:
+        return self._split(x)[2].masked_fill(self._absent(x), torch.nan)
+
+    def measured(self, x: Tensor) -> Tensor:
+        inside, _, y = self._split(x)
+        return self.base.measured(y.where(inside, torch.nan)).to(x.dtype)
+
+    def _log_jacobian(self, rows: Rows) -> Tensor:
+        def compute() -> Tensor:
+            inside, x, y = self._split(rows.x)
+            terms = -self.transform.log_abs_det_jacobian(y, x).view_as(inside) * (not self.discrete)
+            return terms.where(inside, -torch.inf).masked_fill(self._absent(rows.x), 0.0).sum(-1)
+
+        return rows.remember((self.token, "jacobian"), compute)
+
+    def combine(self, rows: Rows, scores: list[Tensor]) -> Tensor:
+        return scores[0] + self._log_jacobian(rows)
+
+    def bound(self, rows: Rows, shares: Tensor, other: Any) -> tuple[Tensor, Tensor]:
+        q, entropy = super().bound(rows, shares, other)
+        return q + weighted_total(self._log_jacobian(rows), shares), entropy
+
+    def log_tails(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        inside, x, y = self._split(rows.x)
+        rising = self.transform.sign > 0
+        beyond = torch.full_like(y, torch.inf).where((rows.x > x) == rising, -torch.inf)
+        tails = self.base.log_tails(rows.but(x=y.where(inside, beyond)))
+        return tails if rising else tails[::-1]
+
+    def generate(
+        self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
+    ) -> Tensor:
+        return self.transform(self.base.generate(index, generator, given).double())
+
+    def export(self, given: Tensor | None) -> distributions.Distribution | None:
+        base = None if self.discrete else self.base.export(given)
+        return base and distributions.TransformedDistribution(base, self.transform.parts)
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        return self.transform(self.base.fill(self.view(0, rows), shares, axes))
+
+    def narrow(self, columns: list[int], known: Rows | None) -> None:
+        if not self._by_column or self.transform.forward_shape((1,)) != (1,):
+            super().narrow(columns, known)
+        self.base.narrow(columns, known and self.view(0, known))
+        self.n_features = len(columns)
+
+    def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
+        inside, _, y = self._split(x)
+        if (outside := ~inside & ~self._absent(x)).any():
+            remedy = f"A {type(self).__name__} takes only values inside {self.transform.codomain}."
+            return outside.expand_as(x), remedy
+        found = self.base.unsupported(y.where(inside, torch.nan))
+        return found and (
+            found[0] if self._by_column else found[0].any(-1, True).expand_as(x),
+            f"That is before the transform. {found[1]}",
+        )
+
+    def tolerates(self, x: Tensor) -> Tensor:
+        tolerated = self.base.tolerates(self.own_x(0, x))
+        return self._absent(x) & (tolerated if self._by_column else tolerated.all(-1, True))
+
+    def extra_repr(self) -> str:
+        return f"transform={self.transform.parts}"
+
+
+class _OfLogs(Normal):
+    """A diagonal normal under torch's names, whose second value is the standard deviation."""
+
+    names = closed_form = ("loc", "scale")
+    loc, scale = Reading(), Reading()
+
+    def __init__(self, common: Common, loc: Any, scale: Any, log_scale: Any) -> None:
+        Elliptical.__init__(self, common, loc, Scatter.of_scales("diag", scale, log_scale))
+        self.scatter.constraint = Positive()
+
+
+class LogNormal(Transformed):
+    """Independent positive values whose logs have mean `loc` and standard deviation `scale`.
+
+    For correlated columns, use `Transformed(Normal(...), ExpTransform())`.
+
+    >>> round(LogNormal(loc=0.0, scale=1.0)(1.0).item(), 4)
+    -0.9189
+    """
+
+    def __init__(
+        self, *, loc: Any = None, scale: Any = None, log_scale: Any = None, **common: Unpack[Common]
+    ) -> None:
+        super().__init__(_OfLogs(common, loc, scale, log_scale), ExpTransform())
+
+    @property
+    def loc(self) -> Any:
+        return self.base.loc
+
+    @property
+    def scale(self) -> Any:
+        return self.base.scale
+
+    def named_slots(self) -> dict[str, Slot]:
+        return self.base.named_slots()
+
+    def generate(
+        self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
+    ) -> Tensor:
+        limits = torch.finfo(self.dtype)
+        return super().generate(index, generator, given).clamp(limits.tiny, limits.max)

@@ -1,0 +1,184 @@
+"""Families that are written one entry at a time, with parameters that broadcast."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, distributions
+
+from ..data import Rows
+from ..hooks import Request, Start
+from ..numerics import may_hold
+from ..parameters import Slot
+from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
+from .base import Family, average
+
+__all__ = ["Columnwise", "Screened", "is_count"]
+
+
+def is_count(x: Tensor) -> Tensor:
+    return x.frac().abs_().sub_(x.clamp_max(0)) == 0
+
+
+class Screened(NamedTuple):
+    """Rows with a safe value wherever `inside` fails; None if it never does.
+
+    `verdict`, `(n,)`, is -inf for a row outside the support, NaN for one with NaN, and else 0.
+    """
+
+    x: Tensor
+    inside: Tensor | None
+    verdict: Tensor
+
+
+class Columnwise(Family):
+    """Independent columns, or if `joint`, one vector that is observed whole or not at all.
+
+    A subclass writes its formulas on `raws`, by keyword: `log_pdf`, `expected`, `simulate` and
+    `curvatures`. This class adds the support, missing values, covariates and marginals.
+    """
+
+    joint = False
+    # Completes "A Poisson takes only ...".
+    support = "finite values"
+    torch_class: ClassVar[Any] = None
+
+    def __init__(self, common: Common, *arguments: Argument, event: tuple[int, ...] = ()) -> None:
+        axes = 1 + len(event)
+        found = (size for argument in arguments for size in argument.sizes(-axes))
+        d = resolve_size("n_features", common.get("n_features"), *found)
+        if self.joint and d < 2:
+            raise ValueError(f"A {type(self).__name__} needs n_features of at least 2.")
+        batch = resolve_batch(common.get("batch_shape"), *(one.batch(axes) for one in arguments))
+        placement = placement_of(common, *(one.source for one in arguments))
+        super().__init__(
+            d, batch, **{one.name: one.build(batch, (d, *event), placement) for one in arguments}
+        )
+        self.missing = common.get("missing", False)
+
+    def log_pdf(self, x: Tensor, **raws: Tensor) -> Tensor:
+        """For each entry of the support, `(*batch, n, D)`; if `joint`, with 1 in place of D."""
+        raise NotImplementedError
+
+    def expected(self, **raws: Tensor) -> Tensor:
+        """The mean of each entry."""
+        raise self._lacks("its mean")
+
+    def simulate(self, generator: torch.Generator | None, **raws: Tensor) -> Tensor:
+        """One draw for each row of the raw values."""
+        raise self._lacks("draw()")
+
+    def integrates(self, rows: Rows) -> bool:
+        return self.missing or rows.plan.gaps
+
+    def _absent(self, x: Tensor) -> Tensor:
+        return x.isnan().all(-1, keepdim=True) if self.joint else x.isnan()
+
+    def screen(self, x: Tensor, integrates: bool) -> Screened:
+        inside, verdict = self.supports(x.detach()), x.new_zeros(len(x), dtype=torch.float64)
+        if not may_hold(~inside.all()):
+            return Screened(x, None, verdict)
+        bad = ~(inside | self._absent(x)) if integrates else ~inside
+        verdict = verdict.masked_fill(bad.any(-1), -torch.inf)
+        verdict = verdict.masked_fill((bad & x.isnan()).any(-1), torch.nan)
+        return Screened(x.where(inside, self.safe), inside, verdict)
+
+    def screened(self, rows: Rows) -> Screened:
+        integrates = self.integrates(rows)
+        return rows.remember(
+            (self.token, "screened"), lambda: self.screen(rows.x.double(), integrates)
+        )
+
+    def log_density(self, rows: Rows) -> Tensor:
+        x, inside, verdict = self.screened(rows)
+        terms = self.log_pdf(x, **self.raws(rows.given))
+        return (terms if inside is None else terms.where(inside, 0.0)).sum(-1) + verdict
+
+    def column_sums(self, rows: Rows, shares: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:
+        """The weighted count of each column's observed entries, and the sums of terms over them."""
+        inside, row = self.screened(rows).inside, shares.unsqueeze(-2)
+        if inside is None:
+            count = row.sum(-1).expand(*self.batch_shape, self.n_features)
+            return count, *((row @ term).squeeze(-2) for term in terms)
+        return tuple(
+            (row @ term).squeeze(-2)
+            for term in (inside.double(), *(t.where(inside, 0.0) for t in terms))
+        )
+
+    def sample_moments(
+        self, start: Start, shares: Tensor, function: Any = lambda x: x
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Each column's count, mean and variance of `function(x)` on the start's sample."""
+        rows = start.view(start.sample)
+        values = function(self.screened(rows).x)
+        centre = values.median(0).values
+        count, first, second = self.column_sums(
+            rows, shares, values - centre, (values - centre) ** 2
+        )
+        return count, centre + first / count, (second / count - (first / count) ** 2).clamp_min(0)
+
+    def update(self, request: Request, count: Tensor, **raws: Tensor) -> None:
+        """Write the requested raw values within their limits, where `count` has any rows."""
+        live, limits = count > request.negligible, self.limits(request.spread)
+        for name, raw in raws.items():
+            if (slot := self.slots[name]) in request.slots:
+                if name in limits:
+                    raw = raw.clamp_min(limits[name][0]).clamp_max(limits[name][1])
+                slot.write(raw.where(live, slot.read()) if may_hold(~live) else raw)
+
+    def generate(
+        self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
+    ) -> Tensor:
+        return self.simulate(generator, **self.raws_at(index, given))
+
+    def positive(self, draws: Tensor) -> Tensor:
+        """Draws that stay positive and finite in the model's dtype."""
+        limits = torch.finfo(self.dtype)
+        return draws.clamp(limits.tiny, limits.max)
+
+    def torch_arguments(self, **raws: Tensor) -> dict[str, Any]:
+        return {name: self.slots[name].constraint.to_value(raw) for name, raw in raws.items()}
+
+    def export(self, given: Tensor | None) -> distributions.Distribution | None:
+        arguments = self.torch_arguments(**self.raws_by_row(given))
+        if self.torch_class is None or not arguments:
+            return None
+        cast = {k: v.to(self.dtype) if isinstance(v, Tensor) else v for k, v in arguments.items()}
+        result = self.torch_class(**cast)
+        return result if self.joint else distributions.Independent(result, 1)
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        return average(self.expected(**self.raws(rows.given)), shares, axes)
+
+    def narrow(self, columns: list[int], known: Rows | None) -> None:
+        if self.joint or self.predictors():
+            super().narrow(columns, known)
+        index, axis = torch.tensor(columns, device=self.device), len(self.batch_shape)
+        for slot in self.slots.values():
+            slot.rearrange(lambda tensor: tensor.index_select(axis, index))
+            slot.event_shape = slot.raw.shape[axis:]
+        self.n_features, self.priors = len(columns), {}
+
+    def unsupported(self, x: Tensor) -> tuple[Tensor, str]:
+        x = (
+            x
+            if x.is_floating_point() and x.element_size() > 2
+            else x.to(torch.float32 if x.element_size() <= 2 else torch.float64)
+        )
+        bad = ~self.supports(x)
+        if bad.any():
+            bad &= ~self._absent(x)
+            if self.joint:  # blame the entry that breaks the rule, where one does
+                odd = ~self.supports_entries(x)
+                bad = bad & (odd | ~odd.any(-1, keepdim=True))
+        return bad.expand_as(x), f"A {type(self).__name__} takes only {self.support}."
+
+    def supports_entries(self, x: Tensor) -> Tensor:
+        """For a joint family, the entries that are not at fault by themselves."""
+        return x.isfinite()
+
+    def centres(self) -> Tensor | None:
+        slots = self.slots.values()
+        if any(not isinstance(slot, Slot) or slot.is_placeholder for slot in slots):
+            return None
+        means = self.expected(**self.constants())
+        return self.embed(means.reshape(-1, self.n_features)).view(*self.batch_shape, -1)

@@ -1,0 +1,231 @@
+"""Exponential families, whose scores are one matrix product with terms of the data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data import Rows
+from ..hooks import Request
+from ..kernels import FusedLinear, Linear, select
+from ..numerics import finite, log_product, masked_product
+from ..priors import Anchor, Conjugate, Prior
+from .columnwise import Columnwise
+
+__all__ = ["LARGEST_CONCENTRATION", "ExponentialFamily", "units"]
+
+# The counterpart of a normal's variance floor.
+LARGEST_CONCENTRATION = 1e8
+# float32 serves while the products in a typical score add up to less than this for each column.
+_NARROW_MAGNITUDE = 32
+# A kernel takes this many times more terms at once than the torch path.
+_KERNEL_CHUNKS = 64
+
+
+def units(spread: Tensor) -> Tensor:
+    """The log of each column's spread, or 0 for a constant one."""
+    return spread.where(spread > 0, 1.0).log()
+
+
+class ExponentialFamily(Columnwise):
+    """log p(x) = Σₜ natural[t] terms[t](x) - partition + base(x), for each column.
+
+    The statistics are each column's count and the totals of the terms, `(*batch, T, D)`.
+    """
+
+    # The slot whose Dirichlet, Beta or Gamma prior `pseudo_statistics` serves.
+    conjugate: str | None = None
+    n_terms = 1
+
+    def terms(self, x: Tensor) -> list[Tensor]:
+        return [x]
+
+    def log_base(self, x: Tensor) -> Tensor | None:
+        return None
+
+    def natural(self, **raws: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The terms' coefficients, and the log-partition."""
+        raise NotImplementedError
+
+    def expected_terms(self, **raws: Tensor) -> list[Tensor]:
+        return [self.expected(**raws)]
+
+    def solve(
+        self, means: list[Tensor], held: dict[str, Tensor], spread: Tensor
+    ) -> dict[str, Tensor]:
+        """The raw values that maximise the likelihood of the terms' means, with some `held`."""
+        raise NotImplementedError
+
+    def pseudo_statistics(self, counts: Tensor, rate: Any) -> tuple[Tensor, list[Tensor]]:
+        """The count and totals that the conjugate prior is worth."""
+        raise NotImplementedError
+
+    def compact(self, coefficients: list[Tensor], partition: Tensor) -> tuple[list[Tensor], Tensor]:
+        """The same scores from fewer of the first terms, if a kernel can then save work."""
+        return coefficients, partition
+
+    def complete(self, count: Tensor, totals: Tensor, eps: float) -> Tensor:
+        """All the totals from those of `compact`'s terms, which are good to `eps`."""
+        return totals
+
+    # Scores and sums.
+
+    def _table(self, rows: Rows, n_terms: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The terms side by side, then if NaN is integrated what was observed; and the base."""
+        integrates = self.integrates(rows)
+
+        def of_chunk(chunk: Tensor) -> tuple[Tensor, Tensor]:
+            x, inside, base = self.screen(
+                chunk.to(torch.promote_types(chunk.dtype, dtype)), integrates
+            )
+            parts = self.terms(x)[:n_terms]
+            if (entries := self.log_base(x)) is not None:
+                base = base + (entries if inside is None else entries.where(inside, 0.0)).sum(-1)
+            if inside is not None:
+                parts = [part.where(inside, 0.0) for part in parts]
+            if integrates:
+                parts.append(
+                    torch.ones_like(x[:, : 1 if self.joint else None])
+                    if inside is None
+                    else inside.to(x.dtype)
+                )
+            return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(dtype), base
+
+        def compute() -> tuple[Tensor, Tensor]:
+            chunks = [piece.x for piece in Rows(rows.x).chunks(self.n_features)]
+            tables, bases = zip(*map(of_chunk, chunks))
+            if len(chunks) == 1:
+                return tables[0], bases[0]
+            unchanged = all(table is chunk for table, chunk in zip(tables, chunks))
+            return rows.x if unchanged else torch.cat(tables), torch.cat(bases)
+
+        return rows.remember((self.token, n_terms, dtype), compute)
+
+    def _linear(self, rows: Rows, coefficients: list[Tensor], partition: Tensor) -> Linear:
+        if self.integrates(rows):
+            return Linear(
+                torch.cat([*coefficients, -partition], -1), partition.new_zeros(self.batch_shape)
+            )
+        return Linear(torch.cat(coefficients, -1), -partition.sum(-1))
+
+    def _unpack(self, rows: Rows, count: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+        groups = 1 if self.joint else self.n_features
+        if self.integrates(rows):
+            count, sums = sums[..., -groups:], sums[..., :-groups]
+        else:
+            count = count.unsqueeze(-1).expand(*count.shape, groups)
+        return count, sums.unflatten(-1, (-1, self.n_features))
+
+    def _backend(self, rows: Rows) -> Any:
+        if self.conditional or not self.batch_shape:
+            return None
+        return select(rows.x, self.batch_shape.numel(), rows.plan)
+
+    def fuses(self, rows: Rows) -> bool:
+        return self._backend(rows) is not None
+
+    def _cancels(self, coefficients: list[Tensor], raws: dict[str, Tensor]) -> bool:
+        """Whether float32 would lose the differences between scores. This reads the device."""
+        with torch.no_grad():
+            each, typical = torch.cat(coefficients, -1), self.expected_terms(**raws)
+            products = finite(each * torch.cat(typical[: len(coefficients)], -1)).abs().sum(-1)
+            large = products.max() > _NARROW_MAGNITUDE * (self.n_features + 8)
+            return bool(large | (finite(each).abs().max() > 1e12))
+
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> FusedLinear | None:
+        if self._backend(rows) is None:
+            return None
+        raws = self.constants()
+        coefficients, partition = self.compact(*self.natural(**raws))
+        wide = rows.x.dtype == torch.float64 or self._cancels(coefficients, raws)
+        terms, base = self._table(rows, len(coefficients), torch.float64 if wide else torch.float32)
+        if (
+            backend := select(terms[:, : self.n_features], self.batch_shape.numel(), rows.plan)
+        ) is None:
+            return None
+        weights, offset = self._linear(rows, coefficients, partition)
+
+        def unpack(count: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+            count, totals = self._unpack(rows, count, sums)
+            return count, self.complete(count, totals, torch.finfo(terms.dtype).eps)
+
+        linear = Linear(weights, offset if log_weights is None else offset + log_weights)
+        return FusedLinear(backend, terms, base, linear, unpack)
+
+    def fused_width(self, rows: Rows) -> int:
+        return -(-(self.n_terms + self.integrates(rows)) * self.n_features // _KERNEL_CHUNKS)
+
+    def width(self, rows: Rows) -> int:
+        k = self.batch_shape.numel()
+        if self.fuses(rows):
+            return self.fused_width(rows) + -(-k // 16)
+        return k * self.n_features if self.conditional else k + self.n_terms * self.n_features
+
+    def log_density(self, rows: Rows) -> Tensor:
+        if fused := self.fuse(rows):
+            return fused.scores()
+        table, base = self._table(rows, self.n_terms, torch.float64)
+        if not self.conditional:
+            weights, offset = self._linear(rows, *self.natural(**self.constants()))
+            return log_product(weights, table.T) + offset.unsqueeze(-1) + base
+        coefficients, partition = self.natural(**self.raws(rows.given))
+        terms = table.split(self.n_features, 1)
+        if self.integrates(rows):
+            partition = masked_product(-partition, terms[-1]).neg()
+        products = (masked_product(c, term).sum(-1) for c, term in zip(coefficients, terms))
+        return sum(products, base - partition.sum(-1))
+
+    def statistics(self, rows: Rows, shares: Tensor) -> Any:
+        if self.predictors():
+            return ()
+        if fused := self.fuse(rows):
+            return fused.sums(shares, rows.plan)
+        table = self._table(rows, self.n_terms, torch.float64)[0]
+        return self._unpack(rows, shares.sum(-1), shares @ table)
+
+    def expected_statistics(self, count: Tensor) -> Any:
+        if self.predictors():
+            return ()
+        count = count.unsqueeze(-1).expand(*count.shape, 1 if self.joint else self.n_features)
+        return count, count.unsqueeze(-2) * torch.stack(self.expected_terms(**self.constants()), -2)
+
+    # The M-step.
+
+    def absorbs_prior(self, name: str) -> bool:
+        prior = self.priors.get(name)
+        return (
+            prior is None
+            or isinstance(prior, Anchor)
+            or (isinstance(prior, Conjugate) and name == self.conjugate)
+        )
+
+    def anchors(self, count: float) -> dict[str, Prior]:
+        if self.predictors():
+            return super().anchors(count)
+        rows = torch.full(self.batch_shape, count, dtype=torch.float64, device=self.device)
+        return {self.closed_form[0]: Anchor(*self.expected_statistics(rows))}
+
+    def log_kernel(self, count: Tensor, totals: Tensor) -> Tensor:
+        """The log-likelihood of rows with these statistics, without the base."""
+        coefficients, partition = self.natural(**self.constants())
+        return masked_product(torch.stack(coefficients, -2), totals).sum((-2, -1)) - (
+            count * partition
+        ).sum(-1)
+
+    def maximize(self, sums: Any, request: Request) -> None:
+        held = {name: slot for name, slot in self.slots.items() if slot not in request.slots}
+        if len(held) == len(self.slots):
+            return
+        count, totals = sums[0], list(sums[1].unbind(-2))
+        for name, prior in self.priors.items():
+            if isinstance(prior, Anchor):
+                more, added = prior.on(count.device).count, list(prior.totals.unbind(-2))
+            elif isinstance(prior, Conjugate) and name == self.conjugate:
+                counts = prior.pseudo_counts(self.slots[name])
+                more, added = self.pseudo_statistics(counts, prior.rate)
+            else:
+                continue
+            count, totals = count + more, [a + b for a, b in zip(totals, added)]
+        means = [total / count for total in totals]
+        raws = self.solve(means, {name: slot.read() for name, slot in held.items()}, request.spread)
+        self.update(request, count, **raws)

@@ -1,0 +1,245 @@
+"""Positive values: waiting times and lifetimes."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from ..hooks import Seen, Share, Start
+from ..parameters import LONGEST_LOG_STEP, Information, Joint, Positive, Slot
+from ..special import gamma_tails, inverse_digamma, inverse_digamma_gap, log1m_exp
+from .arguments import Argument, Common, Reading
+from .columnwise import Columnwise
+from .exponential import LARGEST_CONCENTRATION, ExponentialFamily, units
+
+__all__ = ["Exponential", "Gamma", "Weibull", "log_gamma_draws"]
+
+_CEILING = math.log(LARGEST_CONCENTRATION)
+_POSITIVE = "positive values: model zeros with a PointMass beside it"
+
+
+def log_gamma_draws(shape: Tensor, generator: torch.Generator | None) -> Tensor:
+    """The logs of standard gamma draws, which do not underflow at tiny shapes."""
+    waits = torch.empty_like(shape).exponential_(generator=generator)
+    return torch._standard_gamma(shape + 1, generator).log() - waits / shape
+
+
+def _is_positive(x: Tensor) -> Tensor:
+    return (x > 0) & (x < torch.inf)
+
+
+class Exponential(ExponentialFamily):
+    """Independent waiting times with mean 1 / rate.
+
+    >>> Exponential(rate=2.0)([0.0, -1.0]).exp().detach()
+    tensor([2., 0.])
+    """
+
+    closed_form, conjugate, safe = ("rate",), "rate", 1.0
+    support, torch_class = "values of at least 0", torch.distributions.Exponential
+    sharpness: ClassVar = {"rate": 1.0}
+    rate, log_rate = Reading(), Reading("rate")
+
+    def __init__(self, *, rate: Any = None, log_rate: Any = None, **common: Unpack[Common]) -> None:
+        super().__init__(common, Argument(Positive(), {"rate": rate, "log_rate": log_rate}))
+
+    def supports(self, x: Tensor) -> Tensor:
+        return (x >= 0) & (x < torch.inf)
+
+    def natural(self, rate: Tensor) -> tuple[list[Tensor], Tensor]:
+        return [-rate.exp()], -rate
+
+    def expected(self, rate: Tensor) -> Tensor:
+        return (-rate).exp()
+
+    def curvatures(self, rate: Tensor) -> dict[str, Tensor]:
+        return {"rate": torch.ones_like(rate)}
+
+    def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
+        return {"rate": (-700.0, _CEILING - units(spread))}
+
+    def solve(
+        self, means: list[Tensor], held: dict[str, Tensor], spread: Tensor
+    ) -> dict[str, Tensor]:
+        return {"rate": -means[0].log()}
+
+    def pseudo_statistics(self, counts: Tensor, rate: Any) -> tuple[Tensor, list[Tensor]]:
+        return counts, [rate]
+
+    def tails(self, x: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+        upper = -rate.exp() * x
+        return log1m_exp(upper).where(x > 0, -torch.inf), upper
+
+    def simulate(self, generator: torch.Generator | None, rate: Tensor) -> Tensor:
+        return torch.empty_like(rate).exponential_(generator=generator) * (-rate).exp()
+
+    def embed(self, x: Tensor) -> Tensor:
+        return x ** (1 / 3)  # nearly normal
+
+
+class Gamma(ExponentialFamily):
+    """Independent positive values with mean a / b.
+
+    log p(x) = Σⱼ (aⱼ - 1) log xⱼ - bⱼ xⱼ + aⱼ log bⱼ - log Γ(aⱼ), for concentration a and rate b.
+
+    >>> round(Gamma(concentration=2.0, rate=1.0)(1.0).item(), 4)
+    -1.0
+    """
+
+    closed_form, safe, n_terms = ("concentration", "rate"), 1.0, 2
+    support, torch_class = _POSITIVE, torch.distributions.Gamma
+    sharpness: ClassVar = {"concentration": 0.5}
+    concentration, log_concentration = Reading(), Reading("concentration")
+    rate, log_rate = Reading(), Reading("rate")
+
+    def __init__(
+        self,
+        *,
+        concentration: Any = None,
+        log_concentration: Any = None,
+        rate: Any = None,
+        log_rate: Any = None,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            common,
+            Argument(
+                Positive(), {"concentration": concentration, "log_concentration": log_concentration}
+            ),
+            Argument(Positive(), {"rate": rate, "log_rate": log_rate}),
+        )
+
+    def supports(self, x: Tensor) -> Tensor:
+        return _is_positive(x)
+
+    def terms(self, x: Tensor) -> list[Tensor]:
+        return [x.log(), x]
+
+    def natural(self, concentration: Tensor, rate: Tensor) -> tuple[list[Tensor], Tensor]:
+        a = concentration.exp()
+        return [a - 1, -rate.exp()], a.lgamma() - a * rate
+
+    def expected(self, concentration: Tensor, rate: Tensor) -> Tensor:
+        return (concentration - rate).exp()
+
+    def expected_terms(self, concentration: Tensor, rate: Tensor) -> list[Tensor]:
+        return [concentration.exp().digamma() - rate, self.expected(concentration, rate)]
+
+    def curvatures(self, concentration: Tensor, rate: Tensor) -> dict[str, Tensor]:
+        a = concentration.exp()
+        return {"concentration": a * a * a.polygamma(1), "rate": a}
+
+    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
+        if self.predictors():
+            return super().information(count, seen)
+        own, a = self.curvatures(**self.constants()).values()
+        matrix = torch.stack([own, -a, -a, a], -1).unflatten(-1, (2, 2))
+        slots = self.slots.values()
+        joint: Any = Joint(
+            dict.fromkeys(slots, 1), a.shape, matrix, count[..., None, None], LONGEST_LOG_STEP
+        )
+        return dict.fromkeys(slots, joint)
+
+    def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
+        return {"concentration": (-_CEILING, _CEILING)}
+
+    def solve(
+        self, means: list[Tensor], held: dict[str, Tensor], spread: Tensor
+    ) -> dict[str, Tensor]:
+        mean_log, log_mean = means[0], means[1].log()
+        if "concentration" in held:
+            return {"rate": held["concentration"] - log_mean}
+        if "rate" in held:
+            return {"concentration": inverse_digamma(mean_log + held["rate"]).log()}
+        gap = (log_mean - mean_log).clamp_min(0.5 / LARGEST_CONCENTRATION)
+        shape = inverse_digamma_gap(gap).log().clamp_max(_CEILING)
+        return {"concentration": shape, "rate": shape - log_mean}
+
+    def tails(self, x: Tensor, concentration: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
+        return gamma_tails(concentration.exp(), x.log() + rate)
+
+    def simulate(
+        self, generator: torch.Generator | None, concentration: Tensor, rate: Tensor
+    ) -> Tensor:
+        return self.positive((log_gamma_draws(concentration.exp(), generator) - rate).exp())
+
+    def embed(self, x: Tensor) -> Tensor:
+        return x.log()
+
+
+class Weibull(Columnwise):
+    """Independent lifetimes with P(X > x) = exp(-(x / scale)^concentration). Fitted by gradient.
+
+    >>> round(Weibull(scale=1.0, concentration=2.0)(1.0).exp().item(), 4)
+    0.7358
+    """
+
+    safe, support, torch_class = 1.0, _POSITIVE, torch.distributions.Weibull
+    sharpness: ClassVar = {"concentration": 1.0}
+    scale, log_scale = Reading(), Reading("scale")
+    concentration, log_concentration = Reading(), Reading("concentration")
+
+    def __init__(
+        self,
+        *,
+        scale: Any = None,
+        log_scale: Any = None,
+        concentration: Any = None,
+        log_concentration: Any = None,
+        **common: Unpack[Common],
+    ) -> None:
+        super().__init__(
+            common,
+            Argument(Positive(), {"scale": scale, "log_scale": log_scale}),
+            Argument(
+                Positive(), {"concentration": concentration, "log_concentration": log_concentration}
+            ),
+        )
+
+    def supports(self, x: Tensor) -> Tensor:
+        return _is_positive(x)
+
+    @staticmethod
+    def _log_hazard(x: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
+        """Capped, so that a distant component's zero share does not meet an infinite gradient."""
+        return (concentration.exp() * (x.log() - scale)).clamp_max(300)
+
+    def log_pdf(self, x: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
+        z = self._log_hazard(x, scale, concentration)
+        return concentration - x.log() + z - z.exp()
+
+    def tails(self, x: Tensor, scale: Tensor, concentration: Tensor) -> tuple[Tensor, Tensor]:
+        z = self._log_hazard(x, scale, concentration)
+        return log1m_exp(-z.exp()).where(z > -40, z), -z.exp()
+
+    def expected(self, scale: Tensor, concentration: Tensor) -> Tensor:
+        return (scale + (1 + (-concentration).exp()).lgamma()).exp()
+
+    def curvatures(self, scale: Tensor, concentration: Tensor) -> dict[str, Tensor]:
+        own = math.pi**2 / 6 + (1 - np.euler_gamma) ** 2
+        return {
+            "scale": (2 * concentration).exp(),
+            "concentration": torch.full_like(concentration, own),
+        }
+
+    def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
+        return {"concentration": (-_CEILING / 2, _CEILING / 2)}
+
+    def guess(self, start: Start, share: Share) -> None:
+        count, mean, variance = self.sample_moments(start, share(start.sample), torch.log)
+        shape = math.pi / (6 * variance).sqrt()
+        self.update(
+            start.request, count, scale=mean + np.euler_gamma / shape, concentration=shape.log()
+        )
+
+    def simulate(
+        self, generator: torch.Generator | None, scale: Tensor, concentration: Tensor
+    ) -> Tensor:
+        waits = torch.empty_like(scale).exponential_(generator=generator)
+        return self.positive((scale + waits.log() * (-concentration).exp()).exp())
+
+    def embed(self, x: Tensor) -> Tensor:
+        return x.log()
