@@ -21,6 +21,7 @@ def main() -> None:
         "passes": defaults.report_passes,
         "large": defaults.report_large,
         "resources": resources.report,
+        "family-memory": resources.report_families,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import torchem as te
-from torchem.kernels import gpu
+from torchem.kernels import Linear, gpu
 from torchem.kernels.gpu.launch import TILING
 
 # What consumer cards have; sm_80 and sm_90 have 163 and 227 KB.
@@ -42,6 +42,8 @@ with mock.patch.object(gpu, "launch", compile_launch), torch.no_grad():
         x = torch.zeros(8, d, dtype=dtype)
         gpu.gradients(x, gaussians, torch.ones(8), True)
         gpu.statistics(x, gaussians, None, shares=torch.ones(k, 8))
+    linear = Linear(torch.zeros(200, 100), torch.zeros(200))
+    gpu.statistics(torch.zeros(8, 100), linear, None)
 
 assert {key[0] for key in compiled} == {"infer", "add_diagonal", "choose", "add_full", "pull"}
 assert max(kernel.metadata.shared for kernel in compiled.values()) <= SHARED_BYTES

@@ -9,7 +9,8 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
-from zoo import COVARIANCE_TYPES, values
+from torch.utils._pytree import tree_leaves
+from zoo import COVARIANCE_TYPES, textbook, values
 
 import torchem as te
 from torchem.kernels.cpu import threads
@@ -83,6 +84,43 @@ def test_inference_and_statistics(case, kind):
         theirs = theirs.about(theirs.origin + 0.1)
         for name in ("count", "first", "second"):
             close(getattr(ours, name), getattr(theirs, name), dtype)
+
+
+LINEAR = {
+    "bernoulli": lambda d: te.Bernoulli(n_features=d),
+    "poisson-gaps": lambda d: te.Poisson(n_features=d, missing=True),
+    "gamma": lambda d: te.Gamma(n_features=d),
+    "categorical": lambda d: te.Categorical(n_categories=3, n_features=d),
+}
+
+
+@pytest.mark.parametrize("family", LINEAR)
+def test_linear_scores_and_their_statistics(case, family):
+    backend, dtype, (n, d, k, _) = case
+    oracle = te.Mixture(LINEAR[family](d), k, dtype=dtype)
+    x, weight = oracle.sample(n), torch.rand(n)
+    if oracle.components.missing:
+        x[torch.rand_like(x) < 0.2] = torch.nan
+    model, found = placed(oracle, backend), []
+    for one, rows, name in ((model, x, backend), (oracle.double(), x.double(), "torch")):
+        scores = one(rows, sample_weight=weight, backend=name)
+        sums = one.e_step(rows, sample_weight=weight, backend=name).sums
+        by_values = torch.autograd.grad(scores.sum(), list(one.components.parameters()))
+        found.append([scores, one.posterior(rows, backend=name), *tree_leaves(sums), *by_values])
+    for ours, theirs in zip(*found):
+        close(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_linear_kernels_keep_exact_zeros(backend):
+    pytest.importorskip(backend)
+    oracle = te.Mixture(te.Bernoulli(probs=[[0.0, 1.0, 0.5], [0.0, 0.3, 0.0]]), weights=[0.5, 0.5])
+    x, model = torch.cartesian_prod(*[torch.arange(2.0)] * 3), placed(oracle, backend)
+    assert_close(model(x, backend=backend).cpu(), oracle(x))
+    assert_close(model.posterior(x, backend=backend).cpu(), oracle.posterior(x))
+    possible = x[oracle(x).isfinite()]
+    model.m_step(model.e_step(possible, backend=backend))
+    assert_close(values(model), textbook(oracle, possible, 1))
 
 
 def gradients(model, x, upstream, backend):

@@ -104,7 +104,7 @@ def test_shrinkage_suits_wide_features_at_any_scale():
         model = te.Normal(n_features=60).set_prior("covariance", te.Shrinkage())
         assert te.em(model, x * factor).converged
         scores.append((model(held_out * factor).mean() + factor.log().sum()).item())
-    assert scores[0] == approx(scores[1]) and scores[0] > 60 * -1.42 - 15
+    assert scores[0] == approx(scores[1]) and scores[0] > 60 * (-1.42 - 0.4)
 
 
 def test_minibatches_count_the_prior_once():

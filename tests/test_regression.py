@@ -8,6 +8,7 @@ from torch import nn
 from zoo import Specimen, gem
 
 import torchem as te
+from torchem.kernels import times_rows
 
 approx = pytest.approx
 RANDOM = np.random.default_rng(0)
@@ -96,3 +97,16 @@ def test_networks_give_a_mean_and_a_scale(train):
 def test_bad_covariates_are_named(model, given, message):
     with pytest.raises(ValueError, match=message):
         te.mle(model, [0.0, 1.0], given=given)
+
+
+def test_the_kernel_for_many_covariates_equals_torch():
+    x, vectors = (
+        torch.randn(30_001, 37),
+        torch.randn(2, 1, 37, dtype=torch.float64).requires_grad_(),
+    )
+    found = []
+    for product in (times_rows(vectors, x), vectors @ x.double().T):
+        (first,) = torch.autograd.grad(product.sin().sum(), vectors, retain_graph=True)
+        (again,) = torch.autograd.grad(product.sin().sum(), vectors, create_graph=True)
+        found.append((product, first, *torch.autograd.grad(again.sum(), vectors)))
+    torch.testing.assert_close(*found)

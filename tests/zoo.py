@@ -536,7 +536,7 @@ def textbook(model, x, n=3, **options):
 
 def _by_gradient(model, x, **options):
     slots = model.named_slots().items()
-    mean = next(path for path, slot in slots if path != "weights" and not slot.frozen)
+    mean = next(path for path, slot in slots if path != "weights" and not slot.fixed)
     return te.GEMTrainer(model, gradient=mean).fit(x, **options)
 
 

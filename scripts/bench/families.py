@@ -146,7 +146,7 @@ def _row(case: Any, results: dict[str, Any], target: float) -> str:
     name = min(results, key=lambda peer: results[peer][0], default="none")
     theirs, their_score = results.get(name, (np.nan, np.nan))
     return (
-        f"| {case} | {seconds * 1e3:.3g} ms | {theirs * 1e3:.0f} ms, {name} "
+        f"| {case} | {seconds * 1e3:.1f} ms | {theirs * 1e3:.0f} ms, {name} "
         f"| {theirs / seconds:.1f}x | {target}x | {score:.4f}, {their_score:.4f} |"
     )
 

@@ -21,7 +21,7 @@ from ..parameters import (
 )
 from ..special import beta_tails
 from .arguments import Argument, Common, Reading, resolve_size
-from .columnwise import is_count
+from .columnwise import Columnwise, is_count
 from .exponential import ExponentialFamily
 
 __all__ = ["Bernoulli", "Binomial", "Multinomial"]
@@ -57,6 +57,13 @@ class Bernoulli(ExponentialFamily):
 
     def natural(self, probs: Tensor) -> tuple[list[Tensor], Tensor]:
         return [logsigmoid(probs), logsigmoid(-probs)], torch.zeros_like(probs)
+
+    def log_pdf(self, x: Tensor, probs: Tensor) -> Tensor:
+        return logsigmoid((2 * x - 1) * probs)
+
+    def log_density(self, rows: Rows) -> Tensor:
+        """With logits for each row, only the outcome that happened needs its logarithm."""
+        return Columnwise.log_density(self, rows) if self.conditional else super().log_density(rows)
 
     def compact(self, coefficients: list[Tensor], partition: Tensor) -> tuple[list[Tensor], Tensor]:
         successes, failures = coefficients
@@ -107,6 +114,7 @@ class Binomial(Bernoulli):
     """
 
     support, torch_class = "counts from 0 to total_count", torch.distributions.Binomial
+    log_density = ExponentialFamily.log_density
 
     def __init__(
         self, *, total_count: Any, probs: Any = None, logits: Any = None, **common: Unpack[Common]

@@ -94,10 +94,13 @@ class Problem:
 
     def information(self) -> dict[Slot, Information]:
         """What is slow to measure is measured again each time that the calls have doubled."""
+        if self._seen is None:
+            return self.model.information(self.count)
         self._measurements += 1
-        if self._seen is not None and self._measurements.bit_count() == 1:
+        if self._measurements.bit_count() == 1:
             self._seen.memo.clear()
-        return self.model.information(self.count, self._seen)
+        with torch.inference_mode(False), torch.no_grad():  # a family may take gradients
+            return self.model.information(self.count, self._seen)
 
     @property
     def information_is_rough(self) -> bool:

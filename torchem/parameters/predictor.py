@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ..kernels import times_rows
 from ..numerics import finite
 from .constraints import Constraint, Simplex
 from .information import Diagonal, Joint, probe
@@ -148,7 +149,7 @@ class Predictor(nn.Module):
         if self.linear:
             assert given is not None
             slope, intercept = self.affine()
-            raw = (slope @ self.inputs(given, slope.dtype).T).add_(intercept.unsqueeze(-1)).mT
+            raw = (times_rows(slope, self.inputs(given, given.dtype)) + intercept.unsqueeze(-1)).mT
             return raw.unflatten(-1, self.event_shape)
         batch, dtype = self.batch_shape, next(self.module.parameters()).dtype
         arguments = (self.inputs(given, dtype),) if self.conditional and given is not None else ()

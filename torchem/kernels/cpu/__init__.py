@@ -9,11 +9,21 @@ from ...statistics import Moments
 from ..dispatch import Plan
 from ..scorers import Linear, Scorer
 from . import passes
+from .affine import project, weighted_sums
 from .simd import REGISTER_BYTES, WIDE_BYTES
 from .threads import over_rows
 from .tiles import DIAGONAL, FULL, LINEAR, STAGED_ROWS
 
-__all__ = ["gradients", "log_sum", "nearest", "posterior", "scores", "statistics"]
+__all__ = [
+    "gradients",
+    "log_sum",
+    "nearest",
+    "posterior",
+    "project",
+    "scores",
+    "statistics",
+    "weighted_sums",
+]
 
 # A block of rows and its responsibilities should stay in the second-level cache.
 _BLOCK_BYTES = 1 << 20

@@ -40,15 +40,20 @@ _SOURCES = (Path(__file__).with_name(name).read_bytes() for name in ("simd.py", 
 _DIGEST = zlib.crc32(b"".join(_SOURCES))
 
 
-def entry(function: Callable[..., None]) -> Any:
-    function.__qualname__ += f"_{_DIGEST:x}"
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with suppress(RuntimeError):  # no folder is writable
-        compiled.enable_caching()
+def entry(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    def compiled(function: Callable[..., Any]) -> Any:
+        function.__qualname__ += f"_{_DIGEST:x}"
+        result = numba.njit(
+            function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options
+        )
+        with suppress(RuntimeError):  # no folder is writable
+            result.enable_caching()
+        return result
+
     return compiled
 
 
-@entry
+@entry()
 def infer(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
     whitener: Array, whitener_stride: int, model_stride: int, offset: Array, form: int,
@@ -99,7 +104,7 @@ def infer(
                         target[lane] = source[line * width + lane]
 
 
-@entry
+@entry()
 def accumulate(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
     whitener: Array, whitener_stride: int, model_stride: int, offset: Array, form: int,

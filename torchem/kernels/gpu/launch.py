@@ -78,7 +78,7 @@ class Packed:
         layouts = [(code, self.mean, self.whitener, offset)]
         if self.linear:  # the coefficients lie in the mean's place
             self.mean = torch.zeros_like(self.mean)
-            self.centre, self.scale = self.mean, self.whitener
+            self.centre, self.scale = self.mean[:, 0], self.whitener[:, 0]
         elif may_expand and not self.full:
             layouts.append(self._expand(offset))
         self.forms = [
