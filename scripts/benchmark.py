@@ -5,7 +5,7 @@ Install the `benchmark` extra, and run it on an idle machine: python scripts/ben
 
 import argparse
 
-from bench import backward, defaults, families, iteration, resources
+from bench import backward, defaults, families, hmm, iteration, resources
 from bench.libraries import RUNNERS
 
 
@@ -16,6 +16,7 @@ def main() -> None:
         "backward": backward.report,
         "families": families.report,
         "logistic": families.report_logistic,
+        "hmm": hmm.report,
         "optima": defaults.report_optima,
         "planted": defaults.report_planted,
         "passes": defaults.report_passes,

@@ -1,6 +1,7 @@
 """Maximum likelihood and EM for PyTorch."""
 
-from .composites import Censored, GaussianMixture, LogNormal, Mixture, Product, Transformed
+from . import functional
+from .composites import HMM, Censored, GaussianMixture, LogNormal, Mixture, Product, Transformed
 from .families import (
     Bernoulli,
     Beta,
@@ -42,6 +43,7 @@ from .priors import NormalInverseWishart, Shrinkage
 from .statistics import Statistics
 
 __all__ = [
+    "HMM",
     "Bernoulli",
     "Beta",
     "Binomial",
@@ -84,6 +86,7 @@ __all__ = [
     "em",
     "free_energy",
     "from_torch",
+    "functional",
     "mle",
     "q_function",
 ]

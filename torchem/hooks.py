@@ -72,12 +72,13 @@ class Start:
 class Seen:
     """A sample of rows, whose weights `(*batch, n)` add up to those of the whole data.
 
-    `memo` keeps what is slow to measure, until the fit clears it.
+    `memo` keeps what is slow to measure, until the fit clears it. `length` is that of `Data`.
     """
 
     rows: Rows
     shares: Tensor
     memo: dict[Any, Any] = field(default_factory=dict)
+    length: float = 1.0
 
 
 class Finding(NamedTuple):
@@ -106,6 +107,8 @@ class Hooks(nn.Module):
     # Whether it has probabilities, not a density.
     discrete = False
     is_leaf = False
+    # Whether its rows are the steps of sequences.
+    sequential = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -227,6 +230,10 @@ class Hooks(nn.Module):
     def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
         """Which entries of `x` no parameters could support, and the remedy."""
         return None
+
+    def impossible(self, rows: Rows) -> Tensor:
+        """The rows that some model of the batch cannot score, `(n,)`."""
+        return ~self.log_density(rows).isfinite().reshape(-1, len(rows)).all(0)
 
     def tolerates(self, x: Tensor) -> Tensor:
         """Which entries of `x` may be NaN or infinite, as they are."""

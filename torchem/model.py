@@ -100,18 +100,18 @@ class Model(Hooks):
         if given is not None:
             row = torch.arange(len(given), device=self.device).repeat(shape.numel())
             shape, given = shape + given.shape[:1], given[row.repeat_interleave(models)]
-        generator = None if seed is None else torch.Generator(self.device).manual_seed(seed)
         index = torch.arange(models, device=self.device).repeat(shape.numel())
-        draws = self.generate(index, generator, given).to(self.dtype)
+        draws = self.generate(index, self._generator(seed), given).to(self.dtype)
         return draws.view(*shape, *self.batch_shape, self.n_features)
 
-    def impute(self, x: Any, *, given: Any = None, labels: Any = None) -> Tensor:
+    def impute(self, x: Any, **aligned: Any) -> Tensor:
         """`x` with each NaN replaced by its mean given the rest of its row.
 
         The result is `(*rows, *batch_shape, n_features)`. A category gets its most probable
-        value, and a transformed column the transform of its base's mean.
+        value, and a transformed column the transform of its base's mean. The keywords are those of
+        the forward pass.
         """
-        rows, shape = self.read(x, "auto", given=given, labels=labels)
+        rows, shape = self.read(x, "auto", **aligned)
         rows.plan.gaps, batch = True, self.batch_shape
 
         def filled(chunk: Rows) -> Tensor:
@@ -169,18 +169,10 @@ class Model(Hooks):
 
     @torch.no_grad()
     def e_step(
-        self,
-        x: Any,
-        *,
-        sample_weight: Any = None,
-        given: Any = None,
-        labels: Any = None,
-        fields: Fields = None,
-        backend: str = "auto",
+        self, x: Any, *, fields: Fields = None, backend: str = "auto", **aligned: Any
     ) -> Statistics:
-        """The expected sufficient statistics of one batch."""
-        batch = with_aligned(x, sample_weight=sample_weight, given=given, labels=labels)
-        rows = self.read_batch(batch, fields, backend)
+        """The expected sufficient statistics of one batch, with the forward pass's keywords."""
+        rows = self.read_batch(with_aligned(x, **aligned), fields, backend)
         log_likelihood, sums = self.expect_all([rows])
         n = log_likelihood.new_full((), len(rows)) if rows.weight is None else rows.weight.sum()
         if rows.weight is not None:
@@ -264,12 +256,12 @@ class Model(Hooks):
             slot.settle()
         return model
 
-    def log_prior(self, x: Any = None) -> Tensor:
+    def log_prior(self, x: Any = None, **aligned: Any) -> Tensor:
         """The log-density of the priors, `(*batch_shape,)`. `Shrinkage` takes its units from x."""
         if x is None:
             unknown = torch.full((self.n_measured,), torch.nan, device=self.device)
             return self.prior_at(unknown.double())
-        rows = self.read(x, "auto", check=False)[0]
+        rows = self.read(x, "auto", check=False, **aligned)[0]
         spaced = rows[spaced_positions(len(rows), SPREAD_ROWS).to(self.device)]
         return self.prior_at(column_spread(spaced, self.measured))
 
@@ -284,6 +276,10 @@ class Model(Hooks):
     @property
     def has_priors(self) -> bool:
         return any(family.priors for family in self.families())
+
+    @property
+    def measures_information(self) -> bool:
+        return any(family.measures_information for family in self.families())
 
     @property
     def n_parameters(self) -> int:
@@ -378,22 +374,31 @@ class Model(Hooks):
             rows.x = x.to(dtype)
         return rows
 
+    def _generator(self, seed: int | None) -> torch.Generator | None:
+        return None if seed is None else torch.Generator(self.device).manual_seed(seed)
+
     def _covariates(self, given: Any) -> Tensor | None:
         check_fields(self, given, None)
         return None if given is None else as_tensor(given, "given").to(self.device)
 
-    def read(
-        self, x: Any, backend: str, check: bool = True, **aligned: Any
-    ) -> tuple[Rows, tuple[int, ...]]:
-        """An array as `Rows`, and the shape that they came in."""
-        batch, shape = Batch.of(self.n_features, as_tensor(x), **aligned)
+    def is_one_batch(self, data: Any) -> bool:
+        """Whether `intake` reads it whole, though it may look like a list of batches."""
+        return False
+
+    def intake(self, x: Any, **aligned: Any) -> tuple[Batch, Any]:
+        """An array as rows, and what `present` needs to put results back in its shape."""
+        return Batch.of(self.n_features, x, **aligned)
+
+    def read(self, x: Any, backend: str, check: bool = True, **aligned: Any) -> tuple[Rows, Any]:
+        """`intake`, on the model's device."""
+        batch, shape = self.intake(x if self.is_one_batch(x) else as_tensor(x), **aligned)
         if check:
             check_fields(self, batch.given, batch.labels)
         return self._prepare(batch, backend), shape
 
     def read_batch(self, batch: Any, fields: Fields = None, backend: str = "auto") -> Rows:
         """One batch in any of its forms, as `Rows`."""
-        unpacked = unpack(batch, fields, self.n_features)
+        unpacked = unpack(batch, fields, self)
         check_fields(self, unpacked.given, unpacked.labels)
         return self._prepare(unpacked, backend)
 
@@ -401,7 +406,7 @@ class Model(Hooks):
         parts = [hook(chunk) for chunk in self.chunks([rows])]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def present(self, result: Tensor, row_shape: tuple[int, ...]) -> Tensor:
+    def present(self, result: Tensor, row_shape: Any) -> Tensor:
         """A hook's result with the rows first, in the model's dtype."""
         result = result.movedim(-1, 0)
         if result.is_floating_point():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .numerics import finite
 
-__all__ = ["Bordered", "Moments", "Statistics", "add_up", "completed"]
+__all__ = ["Bordered", "Moments", "Statistics", "add_up", "completed", "scaled"]
 
 
 @dataclass(slots=True)
@@ -138,6 +138,10 @@ def completed(expected: Any, seen: Any) -> Any:
     return _combine(lambda own, like: own(like) if callable(own) else own, expected, seen)
 
 
+def scaled(tree: Any, factor: float | Tensor) -> Any:
+    return _combine(lambda leaf: leaf * factor, tree)
+
+
 def add_up(trees: Iterable[Any]) -> Any:
     """The leafwise sum of one or more nested tuples."""
     return functools.reduce(functools.partial(_combine, operator.add), trees)
@@ -173,7 +177,7 @@ class Statistics:
         return self if other == 0 else NotImplemented
 
     def __mul__(self, factor: float | Tensor) -> Statistics:
-        return Statistics(*_combine(lambda leaf: leaf * factor, self._tree()))
+        return Statistics(*scaled(self._tree(), factor))
 
     __rmul__ = __mul__
 

@@ -2,8 +2,9 @@
 
 from .censored import Censored
 from .gaussian_mixture import GaussianMixture
+from .hmm import HMM
 from .mixture import Mixture
 from .product import Product
 from .transformed import LogNormal, Transformed
 
-__all__ = ["Censored", "GaussianMixture", "LogNormal", "Mixture", "Product", "Transformed"]
+__all__ = ["HMM", "Censored", "GaussianMixture", "LogNormal", "Mixture", "Product", "Transformed"]

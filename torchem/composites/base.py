@@ -45,6 +45,11 @@ def assemble(
     for part in parts:
         if not isinstance(part, Model):
             raise TypeError(f"Each part must be a torchem model such as Normal(), not {part!r}.")
+        if part.sequential:
+            raise TypeError(
+                "An HMM cannot be a part of another model. Put the composite in its emissions, or "
+                "for a mixture of HMMs, give one HMM a block-diagonal transition matrix."
+            )
     raws = [id(slot.raw) for part in parts for slot in part.find()]
     if len(set(raws)) < len(raws):
         raise ValueError("One model or module is given twice. Make a separate one for each part.")

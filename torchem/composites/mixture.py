@@ -4,45 +4,25 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributions, nn
+from torch import Tensor, distributions
 
 from ..data import Data, Rows
-from ..families.arguments import Shape, resolve_batch, resolve_size
+from ..families.arguments import Shape
 from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
 from ..kernels import Fused, Plan
 from ..model import Model
 from ..numerics import log_sum_exp, normalize, weighted_total
-from ..parameters import Device, Information, Slot, as_value
+from ..parameters import Device, Information, Slot
 from ..statistics import add_up
-from .alternatives import Alternatives
-from .base import assemble, place_together
 from .labels import evidence
 from .partition import partition
+from .switch import Switch
 
 __all__ = ["Mixture"]
 
-# A component with less than this share of one row is empty.
-_EMPTY = 0.01
 
-
-def _components(component: Any, n_components: int | None, batch_shape: Shape) -> Model:
-    """One model whose last batch axis holds the components."""
-    if isinstance(component, list | tuple):
-        if n_components not in (None, len(component)):
-            raise ValueError(f"n_components is {n_components}, but the list has {len(component)}.")
-        return Alternatives(assemble(component, batch_shape, None, None)[0])
-    if not isinstance(component, Model):
-        raise TypeError(f"component must be a torchem model such as Normal(), not {component!r}.")
-    if n_components is not None:
-        k = resolve_size("n_components", n_components)
-        return component.repeated(len(component.batch_shape), k, afresh=True)
-    if not component.batch_shape:
-        raise ValueError("Give n_components, or a component whose last batch axis holds them.")
-    return component
-
-
-class Mixture(Model):
+class Mixture(Switch):
     """A weighted sum of K components.
 
     p(x) = Σₖ weights[k] pₖ(x)
@@ -69,31 +49,18 @@ class Mixture(Model):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        components = _components(component, n_components, batch_shape)
-        k, own = components.batch_shape[-1], components.batch_shape[:-1]
-        found = [own]
-        for name, value in (("weights", weights), ("logits", logits)):
-            if isinstance(value, nn.Module):
-                parameter = next(value.parameters(), torch.empty(0))
-                dtype, device = (
-                    dtype or parameter.dtype,
-                    parameter.device if device is None else device,
-                )
-            elif (value := as_value(value, name)) is not None:
-                if value.shape[-1:] != (k,):
-                    raise ValueError(
-                        f"{name} has shape {tuple(value.shape)}, but there are {k} components."
-                    )
-                found.append(value.shape[:-1])
-        batch = resolve_batch(batch_shape, *found)
-        (components,), _ = assemble([components], (*batch, k), dtype, device)
-        placement = place_together([components], None, None)
-        self.n_features, self.batch_shape, self.n_components = components.n_features, batch, k
-        self.n_latent, self.n_labels = k * components.n_latent, k
+        components, placement = self._arrange(
+            component,
+            n_components,
+            {"weights": (weights, 1), "logits": (logits, 1)},
+            batch_shape,
+            device,
+            dtype,
+        )
+        k, batch = self.n_components, self.batch_shape
         self.mixing = Choice(k, batch, placement, weights=weights, logits=logits)
-        self.components: Any = components
+        self.components = components
         self.conditional = self.mixing.conditional or components.conditional
-        self.discrete = components.discrete
 
     @property
     def weights(self) -> Any:
@@ -154,13 +121,6 @@ class Mixture(Model):
 
     def log_weights(self) -> Tensor:
         return self.mixing.log_probs().squeeze(-2)
-
-    @staticmethod
-    def below(rows: Rows) -> Rows:
-        """The rows as the components see them. Labels name only the outermost components."""
-        if rows.labels is None:
-            return rows
-        return rows.remember("unlabelled", lambda: rows.but(labels=None))
 
     def _log_choice(self, rows: Rows) -> Tensor:
         """The log-weights and the labels' evidence, `(*batch, K, n)` or with 1 in place of n."""
@@ -305,21 +265,9 @@ class Mixture(Model):
         if slot not in self.mixing.closed_form_slots() or self.mixing.priors:
             # The weights then say little of what the components hold.
             counts = count.unsqueeze(-1) * self.expect_all(data)[1][0].squeeze(-2) / data.n
-        empty = counts < _EMPTY * data.row_weight
-        below = self.components.diagnose(
-            counts.masked_fill(empty, 0.0), data.through(self.below, data.spread)
-        )
-        if isinstance(self.components, Alternatives):  # data may well have no outliers
-            empty &= torch.tensor(
-                [i in self.components.fitted() for i in range(self.n_components)],
-                device=empty.device,
-            )
-        return [
-            Finding("empty", slot, empty & (count > 0).unsqueeze(-1), torch.zeros_like(counts)),
-            *below,
-        ]
+        return self._findings(slot, count, counts, data)
 
-    # The start and the data.
+    # The start.
 
     def initialize(self, start: Start, share: Share) -> None:
         divided, counts = partition(self, start, share)
@@ -331,25 +279,9 @@ class Mixture(Model):
             )
         self.components.initialize(start.below(self.below, start.request.spread), divided)
 
-    def embed(self, x: Tensor) -> Tensor:
-        return self.components.embed(x)
-
     def centres(self) -> Tensor | None:
         centres = None if self.conditional else self.components.centres()
         return None if centres is None else (self.mixing.log_probs().exp() @ centres).squeeze(-2)
-
-    def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
-        return self.components.unsupported(x)
-
-    def tolerates(self, x: Tensor) -> Tensor:
-        return self.components.tolerates(x)
-
-    def measured(self, x: Tensor) -> Tensor:
-        return self.components.measured(x)
-
-    @property
-    def n_measured(self) -> int:
-        return self.components.n_measured
 
     def extra_repr(self) -> str:
         return f"n_components={self.n_components}"

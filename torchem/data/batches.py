@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,12 +13,12 @@ from ..kernels import Plan
 from .arrays import as_aligned, as_array, as_rows, to_tensor
 from .rows import Rows
 
-__all__ = ["Batch", "Fields", "batches_of", "unpack"]
+__all__ = ["Batch", "Fields", "Intake", "batches_of", "unpack"]
 
 Fields = Sequence[str | None] | None
 # The most axes that each field has beyond those of the rows.
 _OWN_AXES = {"sample_weight": 0, "given": 8, "labels": 1}
-_NAMES = ("x", *_OWN_AXES)
+_NAMES = ("x", *_OWN_AXES, "lengths")
 
 
 class Batch(NamedTuple):
@@ -28,10 +28,13 @@ class Batch(NamedTuple):
     weight: Any
     given: Any
     labels: Any
+    step: Any = None
 
     @staticmethod
     def of(n_features: int, x: Any, **aligned: Any) -> tuple["Batch", tuple[int, ...]]:
         """The batch, and the shape that its rows came in."""
+        if aligned.pop("lengths", None) is not None:
+            raise TypeError("lengths= is for an HMM; this model takes independent rows.")
         if unknown := set(aligned) - set(_OWN_AXES):
             raise TypeError(
                 f"Unexpected keyword {unknown.pop()!r}; rows come with {list(_OWN_AXES)}."
@@ -50,9 +53,19 @@ class Batch(NamedTuple):
         return Batch(*(None if array is None else function(array) for array in self))
 
     def on(self, device: torch.device, plan: Plan) -> Rows:
-        x, weight, given, labels = self.map(lambda array: to_tensor(array).to(device))
+        x, weight, given, labels, step = self.map(lambda array: to_tensor(array).to(device))
         weight, labels = (None if t is None else t.double() for t in (weight, labels))
-        return Rows(x, weight, plan, given, labels)
+        return Rows(x, weight, plan, given, labels, step)
+
+
+class Intake(Protocol):
+    """How a model takes its data."""
+
+    n_features: int
+
+    def is_one_batch(self, data: Any) -> bool: ...
+
+    def intake(self, x: Any, **aligned: Any) -> tuple[Batch, Any]: ...
 
 
 def _holds_tensors(data: Sequence[Any]) -> bool:
@@ -65,8 +78,10 @@ def _holds_tensors(data: Sequence[Any]) -> bool:
     return isinstance(first, Mapping) or (isinstance(first, Tensor) and first.ndim > 0)
 
 
-def batches_of(data: Any, aligned: dict[str, Any], fields: Fields) -> Iterable[Any]:
+def batches_of(data: Any, aligned: dict[str, Any], fields: Fields, model: Intake) -> Iterable[Any]:
     """Something that gives the same batches on every pass."""
+    if not fields and model.is_one_batch(data):
+        return [model.intake(data, **aligned)[0]]
     if isinstance(data, Iterator):
         raise TypeError(
             f"data is a one-shot {type(data).__name__}, but a fit makes many passes. Pass "
@@ -96,9 +111,13 @@ def _are_fields(data: Sequence[Any]) -> bool:
     return bool(data) and hasattr(data[0], "shape")
 
 
-def unpack(batch: Any, fields: Fields, n_features: int) -> Batch:
+def unpack(batch: Any, fields: Fields, model: Intake) -> Batch:
     """One batch in any of its forms."""
-    if isinstance(batch, list | tuple) and (
+    if isinstance(batch, Batch):
+        return batch
+    if not fields and model.is_one_batch(batch):
+        batch = {"x": batch}
+    elif isinstance(batch, list | tuple) and (
         _holds_tensors(batch) or (fields and _are_fields(batch))
     ):
         names = fields or ("x",)
@@ -112,7 +131,7 @@ def unpack(batch: Any, fields: Fields, n_features: int) -> Batch:
         batch = {"x": batch}
     if "x" not in batch or not set(batch) <= set(_NAMES):
         raise ValueError(f"A batch has the fields {list(batch)}; it needs 'x' and takes {_NAMES}.")
-    array = as_array(batch["x"])
-    if tuple(array.shape) == (0,):
-        array = array.reshape(0, n_features)
-    return Batch.of(n_features, **{**batch, "x": array})[0]
+    x = batch["x"] if model.is_one_batch(batch["x"]) else as_array(batch["x"])
+    if getattr(x, "shape", None) == (0,):
+        x = x.reshape(0, model.n_features)
+    return model.intake(**{**batch, "x": x})[0]

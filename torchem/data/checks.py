@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .batches import Batch
+from .rows import Tally
 from .source import Source
 
 __all__ = ["Census", "Reader", "check_fields", "take_census"]
@@ -30,6 +31,7 @@ class Census(NamedTuple):
     n_rows: int
     n_weighted: int
     n: float
+    n_sequences: int
     dtype: torch.dtype
     device: torch.device
 
@@ -60,7 +62,7 @@ def _not_finite(values: Tensor) -> Tensor | None:
 
 def _faults(model: Reader, piece: Batch) -> Any:
     """Each field's name, values, bad entries and remedy."""
-    x, weight, given, labels = piece
+    x, weight, given, labels, _ = piece
     if (bad := _not_finite(x)) is not None:
         remedy = "Drop that row, fill in a finite value, or for NaN pass missing=True to the model."
         yield "x", x, bad & ~model.tolerates(x), remedy
@@ -88,29 +90,29 @@ def _suited(x: Tensor) -> torch.dtype:
 
 def take_census(source: Source, model: Reader, whole: bool) -> Census:
     """Count the rows and refuse bad ones. `whole` is False for one batch of many."""
-    n_rows, n_weighted, n = 0, 0, 0.0
+    tally, n_weighted, n = Tally(), 0, 0.0
     dtype, device, forms = torch.float32, torch.device("cpu"), set()
     unseen: Any = True
     for piece in source.pieces():
-        x, weight, given, labels = piece
+        x, weight, given, labels, step = piece
         check_fields(model, given, labels)
         forms.add(tuple(None if t is None else tuple(t.shape[1:]) for t in (given, labels)))
         if len(forms) > 1:
             raise ValueError(
-                f"From row {n_rows}, given or labels has another shape, or is absent. Give every "
-                "batch the same fields, with -1 for unknown labels."
+                f"From {tally.name(0, step)}, given or labels has another shape, or is absent. "
+                "Give every batch the same fields, with -1 for unknown labels."
             )
         for name, values, bad, remedy in _faults(model, piece):
             if bad.any():
-                raise ValueError(f"{source.locate(values, bad, n_rows, name)}. {remedy}")
+                raise ValueError(f"{source.locate(values, bad, tally, step, name)}. {remedy}")
         dtype, device = torch.promote_types(dtype, _suited(x)), x.device
         if unseen is True or unseen.any():
             gaps = x[:1].isnan().cpu()
             unseen &= x.isnan().all(0).cpu() if gaps.any() else gaps[0]
-        n_rows += len(x)
+        tally.add(len(x), step)
         n_weighted += len(x) if weight is None else int(weight.count_nonzero())
         n += len(x) if weight is None else float(weight.double().sum())
-    if not n_rows:
+    if not tally.rows:
         raise ValueError("The data has no rows. A fit needs at least one.")
     if not n_weighted:
         raise ValueError("Every sample_weight is zero. Give some rows a positive weight.")
@@ -119,4 +121,4 @@ def take_census(source: Source, model: Reader, whole: bool) -> Census:
             f"Column {int(unseen.nonzero()[0])} of x is NaN in every row, so nothing can be "
             "learned of it. Drop that column."
         )
-    return Census(n_rows, n_weighted, n, dtype, device)
+    return Census(tally.rows, n_weighted, n, tally.sequences, dtype, device)

@@ -11,7 +11,7 @@ from ..kernels import Plan
 from .arrays import Array, to_tensor
 from .batches import Batch
 from .checks import Reader, take_census
-from .rows import Data, Rows
+from .rows import Data, Rows, stretches
 from .source import COPIED_NUMBERS, Source
 from .spread import SPREAD_ROWS, column_spread
 
@@ -21,6 +21,8 @@ __all__ = ["Dataset"]
 _VIEWED_ROWS = 1 << 21
 # Converted data up to this size is kept between passes.
 _KEPT_BYTES = 96 << 20
+# Consecutive steps that a sample of sequences takes at a time.
+_WINDOW = 128
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -39,6 +41,7 @@ class Dataset(Data):
         self._kept: list[Rows] | None = None
         census = take_census(source, model, whole)
         self.n_rows, self.n_weighted, self.n = census[:3]
+        self.length = census.n_rows / (census.n_sequences or census.n_rows)
         self.dtype, self.device = placement or (census.dtype, census.device)
         self._keep_if_cheap()
         spaced = self.spaced(SPREAD_ROWS)
@@ -70,8 +73,7 @@ class Dataset(Data):
         if not others and sum(costs) <= _KEPT_BYTES:
             tensors = batch.map(lambda array: to_tensor(array).detach())
             whole = self._convert(tensors, self.dtype if costs[0] else tensors.x.dtype)
-            starts = range(0, self.n_rows, _VIEWED_ROWS)
-            self._kept = [whole[start : start + _VIEWED_ROWS] for start in starts]
+            self._kept = [whole[part] for part in stretches(self.n_rows, _VIEWED_ROWS, whole.step)]
         elif self.n_rows * (batch.width * self.dtype.itemsize + 8) <= _KEPT_BYTES:
             self._kept = list(self)
         for rows in self._kept or ():
@@ -151,7 +153,9 @@ class Dataset(Data):
     def sample(self, size: int, generator: torch.Generator) -> Rows:
         """Up to `size` rows of positive weight, drawn evenly from the whole data."""
         size = min(size, self.n_weighted)
-        # One draw from each of `size` equal stretches: no repeats, and no memory of order n.
-        edges = torch.arange(size + 1, device="cpu") * self.n_weighted // size
-        draws = torch.rand(size, generator=generator, dtype=torch.float64, device="cpu")
-        return self.take(edges[:-1] + (draws * edges.diff()).long())
+        window = 1 if self.length == 1 or size == self.n_weighted else min(_WINDOW, size)
+        # One draw from each of many equal stretches: no repeats, and no memory of order n.
+        edges = torch.arange(size // window + 1, device="cpu") * self.n_weighted // (size // window)
+        draws = torch.rand(size // window, generator=generator, dtype=torch.float64, device="cpu")
+        first = edges[:-1] + (draws * (edges.diff() - window + 1)).long()
+        return self.take((first[:, None] + torch.arange(window, device="cpu")).flatten())

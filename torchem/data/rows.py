@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels import Plan, chunk_size
 
-__all__ = ["Data", "Rows", "spaced_positions"]
+__all__ = ["Data", "Rows", "Tally", "spaced_positions", "stretches"]
 
 T = TypeVar("T")
 
@@ -20,6 +22,41 @@ def _leaves(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return [leaf for part in value for leaf in _leaves(part)]
     return [value]
+
+
+def _offsets(step: Any) -> Tensor:
+    step = step.cpu().numpy()
+    return torch.from_numpy(
+        np.concatenate([[0], np.flatnonzero(np.diff(step) != 1) + 1, [len(step)]])
+    )
+
+
+def stretches(n: int, size: int, step: Tensor | None) -> list[slice]:
+    """n rows in parts of `size`, each made longer where it would cut a sequence."""
+    cuts = [*range(0, n, size), n]
+    if step is not None and n > size:
+        offsets = _offsets(step).numpy()
+        cuts = np.unique(offsets[offsets.searchsorted(cuts)]).tolist()
+    return [slice(start, stop) for start, stop in pairwise(cuts)]
+
+
+@dataclass
+class Tally:
+    """Names a row by counting the rows and the sequences that came before its block."""
+
+    rows: int = 0
+    sequences: int = 0
+
+    def name(self, row: int, step: Tensor | None) -> str:
+        if step is None:
+            return f"row {self.rows + row}"
+        return (
+            f"sequence {self.sequences + len(_offsets(step[: row + 1])) - 2}, step {int(step[row])}"
+        )
+
+    def add(self, n: int, step: Tensor | None) -> None:
+        self.rows += n
+        self.sequences += 0 if step is None else len(_offsets(step)) - 1
 
 
 def spaced_positions(n: int, count: int) -> Tensor:
@@ -37,6 +74,8 @@ class Rows:
     Attributes:
         given: covariates, `(n, ...)`.
         labels: components `(n,)`, with -1 for unknown, or their plausibilities `(n, K)`.
+        step: for sequences, each row's place in its own. Rows that count on are one sequence, so
+            any selection of rows is a valid set of sequences.
         memo: what `remember` has kept; None for rows that are read only once.
     """
 
@@ -45,17 +84,18 @@ class Rows:
     plan: Plan = field(default_factory=Plan)
     given: Tensor | None = None
     labels: Tensor | None = None
+    step: Tensor | None = None
     memo: dict[Hashable, Any] | None = None
 
     def __len__(self) -> int:
         return self.x.shape[0]
 
     def _aligned(self) -> tuple[Tensor | None, ...]:
-        return self.x, self.weight, self.given, self.labels
+        return self.x, self.weight, self.given, self.labels, self.step
 
     def _of(self, tensors: Iterable[Any]) -> Rows:
-        x, weight, given, labels = tensors
-        return Rows(x, weight, self.plan, given, labels)
+        x, weight, *others = tensors
+        return Rows(x, weight, self.plan, *others)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Rows:
         return self._of(None if t is None else function(t) for t in self._aligned())
@@ -99,11 +139,15 @@ class Rows:
 
         def split() -> list[Rows]:
             # One split has a linear backward pass; a slice for each chunk has a quadratic one.
-            absent = [None] * -(-len(self) // size)
-            pieces = (absent if t is None else t.split(size) for t in self._aligned())
+            sizes = [part.stop - part.start for part in stretches(len(self), size, self.step)]
+            pieces = ([None] * len(sizes) if t is None else t.split(sizes) for t in self._aligned())
             return [self._of(tensors) for tensors in zip(*pieces)]
 
         return self.remember(size, split)
+
+    def offsets(self) -> Tensor:
+        """Where each sequence starts, and then the number of rows, on the host."""
+        return self.remember("offsets", lambda: _offsets(self.step))
 
     def weights(self) -> Tensor:
         """The weights in float64, ones by default."""
@@ -138,12 +182,14 @@ class Data:
         n: the sum of the weights.
         n_weighted: the number of rows of positive weight.
         spread: the units of each column of `Model.measured`, as `column_spread` finds them.
+        length: the mean number of steps in a sequence.
     """
 
     blocks: Iterable[Rows]
     n: float
     n_weighted: int
     spread: Tensor
+    length: float = 1.0
 
     def __iter__(self) -> Iterator[Rows]:
         return iter(self.blocks)
@@ -155,7 +201,7 @@ class Data:
 
     def through(self, view: Callable[[Rows], Rows], spread: Tensor) -> Data:
         """The data as a part of a model sees it."""
-        return Data(_Viewed(self, view), self.n, self.n_weighted, spread)
+        return Data(_Viewed(self, view), self.n, self.n_weighted, spread, self.length)
 
     def spaced(self, count: int) -> Rows:
         """Up to `count` rows from all over the data, the same on every call."""

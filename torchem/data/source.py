@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from .arrays import to_tensor
-from .batches import Batch, Fields, batches_of, unpack
+from .batches import Batch, Fields, Intake, batches_of, unpack
+from .rows import Tally, stretches
 
 __all__ = ["COPIED_NUMBERS", "Source"]
 
@@ -23,15 +24,15 @@ class Source:
     data: Any
     aligned: dict[str, Any]
     fields: Fields
-    n_features: int
+    model: Intake
 
     def __post_init__(self) -> None:
-        self.batches = batches_of(self.data, self.aligned, self.fields)
+        self.batches = batches_of(self.data, self.aligned, self.fields, self.model)
 
     def __iter__(self) -> Iterator[Batch]:
         for number, batch in enumerate(self.batches):
             try:
-                yield unpack(batch, self.fields, self.n_features)
+                yield unpack(batch, self.fields, self.model)
             except (TypeError, ValueError) as error:
                 if self.batches is not self.data:
                     raise
@@ -41,15 +42,14 @@ class Source:
         """Detached tensors in the data's own dtype and place. Any that is a copy is small."""
         for batch in self:
             size = max(1, COPIED_NUMBERS // batch.width)
-            for start in range(0, len(batch.x), size):
-                part = slice(start, start + size)
+            for part in stretches(len(batch.x), size, batch.step):
                 yield batch.map(lambda array: to_tensor(array[part]).detach())  # noqa: B023
 
-    def locate(self, values: Tensor, bad: Tensor, rows_before: int, name: str = "x") -> str:
+    def locate(self, values: Tensor, bad: Tensor, before: Tally, step: Any, name: str) -> str:
         """Name the first entry at which `bad` holds."""
         width = math.prod(values.shape[1:])
         row, column = bad.reshape(-1, width).nonzero()[0].tolist()
         table: Any = self.data if name == "x" else self.aligned.get(name)
         title = f" ({list(table.columns)[column]!r})" if hasattr(table, "columns") else ""
-        place = f"row {rows_before + row}" + (f", column {column}{title}" * (values.ndim > 1))
+        place = before.name(row, step) + (f", column {column}{title}" * (values.ndim > 1))
         return f"{name} is {values.reshape(-1, width)[row, column].item():g} at {place}"

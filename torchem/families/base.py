@@ -126,7 +126,7 @@ class Family(Model):
         value = value.unsqueeze(-1) if name in self.scalars else value
         resolve_batch(slot.raw.shape, value.shape)
         raw = check(slot.constraint, value.expand(slot.raw.shape), name)
-        slot.write(raw.to(self.device))
+        slot.give(raw)
         slot.settle()
 
     def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..data import Dataset, Rows, Source
+from ..data import Dataset, Rows, Source, Tally
 from ..kernels import Plan
 from ..memory import OUT_OF_MEMORY, require_memory
 from ..model import Model
@@ -111,19 +111,18 @@ def _blame(model: Model, row: Rows) -> str:
 
 
 def refuse_impossible_rows(model: Model, data: Dataset) -> None:
-    before = 0
+    before = Tally()
     for rows in model.chunks(data):
-        bad = ~model.log_density(rows).isfinite().reshape(-1, len(rows)).all(0) & (
-            rows.weights() > 0
-        )
+        bad = model.impossible(rows) & (rows.weights() > 0)
         if bad.any():
             row = int(bad.nonzero()[0])
+            place = before.name(row, rows.step).capitalize() + _blame(model, rows[row : row + 1])
             raise ValueError(
-                f"Row {before + row}{_blame(model, rows[row : row + 1])}, in "
-                f"{rows.x[row, :8].tolist()}, has probability 0 under the model's values, and no "
-                "fit can leave an exact zero. Drop that row, or start from values that support it."
+                f"{place}, in {rows.x[row, :8].tolist()}, has probability 0 under the model's "
+                "values, and no fit can leave an exact zero. Drop that row, or start from values "
+                "that support it."
             )
-        before += len(rows)
+        before.add(len(rows), rows.step)
     if not model.prior_at(data.spread).isfinite().all():
         raise ValueError(
             "The start has probability 0 under the prior. Give values that it supports."
@@ -158,7 +157,7 @@ def fit(model: Model, data: Any, options: Options, method: Method, searches: boo
 
 def run(model: Model, data: Any, options: Options, method: Method, searches: bool) -> Fit:
     """Fit by `method`. With `searches`, a fresh model's start is the best of several."""
-    source = Source(data, options.aligned, options.fields, model.n_features)
+    source = Source(data, options.aligned, options.fields, model)
     with ExitStack() as stack:
         # Leaving inference mode turns gradients on, so it must come first.
         stack.enter_context(torch.inference_mode(False))

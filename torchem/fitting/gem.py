@@ -99,7 +99,7 @@ class GEMTrainer:
             raise ValueError("A prior counts once for all the data: pass n_rows= to GEMTrainer.")
 
         def source() -> Source:
-            return Source([batch], {}, fields, model.n_features)
+            return Source([batch], {}, fields, model)
 
         if not self.n_steps:
             starts = any(slot.is_placeholder for slot in model.find())

@@ -17,6 +17,10 @@ def _bound(model: Model, x: Any, posterior: Any, aligned: dict[str, Any]) -> tup
     chunks = rows.chunks(max(model.width(rows), model.n_latent * model.batch_shape.numel()))
     others: Any = [model if posterior is None else posterior] * len(chunks)
     if not isinstance(others[0], Model):
+        if model.sequential:
+            raise TypeError(
+                "For an HMM, posterior is another HMM: each step's states are not enough."
+            )
         q = as_tensor(posterior, "posterior").to(model.device, torch.float64)
         shape = (len(rows), *model.batch_shape, getattr(model, "n_components", 1))
         if q.numel() != torch.Size(shape).numel() or q.shape[-1] != shape[-1]:

@@ -20,6 +20,7 @@ class Options:
         sample_weight: a frequency for each row.
         given: covariates for each row, for the modules that stand in place of values.
         labels: each row's component, or -1 if unknown; or its plausibility under each, `(n, K)`.
+        lengths: of an HMM's padded sequences.
         fields: the names of a batch's fields, such as `("x", None)`.
         max_iter: the most iterations.
         tol: stop when the estimated gain still to come is below this, in nats for the whole
@@ -37,6 +38,7 @@ class Options:
     sample_weight: Any = None
     given: Any = None
     labels: Any = None
+    lengths: Any = None
     fields: Fields = None
     max_iter: int = 2000
     tol: float | None = None
@@ -50,7 +52,9 @@ class Options:
 
     @property
     def aligned(self) -> dict[str, Any]:
-        return {"sample_weight": self.sample_weight, "given": self.given, "labels": self.labels}
+        return {
+            name: getattr(self, name) for name in ("sample_weight", "given", "labels", "lengths")
+        }
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_iter, Integral) or self.max_iter < 0:

@@ -80,7 +80,7 @@ class Problem:
 
     @cached_property
     def _seen(self) -> Seen | None:
-        if not any(family.measures_information for family in self.model.families()):
+        if not (self.model.sequential or self.model.measures_information):
             return None
         with torch.inference_mode(False):
             given = next(iter(self.data)).given
@@ -90,7 +90,7 @@ class Problem:
             )
             rows = self.data.spaced(size)
             shares = rows.weights() * (self.data.n / rows.weights().sum())
-        return Seen(rows, shares.expand(*self.model.batch_shape, -1))
+        return Seen(rows, shares.expand(*self.model.batch_shape, -1), length=self.data.length)
 
     def information(self) -> dict[Slot, Information]:
         """What is slow to measure is measured again each time that the calls have doubled."""

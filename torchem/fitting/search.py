@@ -60,7 +60,9 @@ class Search:
             width = model.width(sample.but(plan=plan))
             row_cost = 4 * row_cost + _TORCH_COST * width
         self.sample = sample.but(plan=plan, memo={})
-        self.data = Data([self.sample], float(sample.weights().sum()), len(sample), data.spread)
+        self.data = Data(
+            [self.sample], float(sample.weights().sum()), len(sample), data.spread, data.length
+        )
         self.pass_cost = row_cost * len(sample)
         whole = len(sample) >= data.n_weighted
         self.budget = _BUDGET if whole else min(_BUDGET, _BUDGET_PER_COMPONENT * model.n_latent)
@@ -146,12 +148,12 @@ class Search:
         candidates.start_from(self.data, self.sample, self.generator, varied=True)
         return candidates
 
-    def run(self, include_current: bool) -> None:
-        """Leave the best start in the model. With `include_current`, its values compete too."""
+    def run(self, entrant: Model | None) -> None:
+        """Leave the best start in the model. The values of an `entrant` compete too."""
         model = self.model
-        candidates = self._restarts(afresh=include_current)
-        if include_current:
-            for own, theirs in zip(model.find(), candidates.find()):
+        candidates = self._restarts(afresh=entrant is model)
+        if entrant is not None:
+            for own, theirs in zip(entrant.find(), candidates.find()):
                 theirs.write(torch.cat([own.read()[None], theirs.read()[1:]]))
         best = self._tournament(candidates, torch.tensor(-torch.inf, device="cpu"))
         self._adopt(candidates, torch.ones_like(best, dtype=torch.bool))

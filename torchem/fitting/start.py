@@ -5,8 +5,9 @@ import copy
 import torch
 from torch import Tensor
 
-from ..composites import Mixture
+from ..composites import HMM, Mixture
 from ..composites.alternatives import Alternatives
+from ..composites.switch import Switch
 from ..data import Data, Dataset, Rows, column_spread
 from ..families import Normal
 from ..kmeans import Metric
@@ -19,6 +20,7 @@ from .search import Search
 __all__ = ["start"]
 
 _FEWEST_SAMPLED = 4096
+_MANY_STATES = 5
 _ROWS_PER_COMPONENT = 64
 # With fewer, chance gains on the sample hide real ones.
 _ROWS_PER_PARAMETER = 4
@@ -55,7 +57,7 @@ def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
 
 
 def _centres(
-    model: Mixture, data: Data, sample: Rows, options: Options, generator: torch.Generator
+    model: Model, data: Data, sample: Rows, options: Options, generator: torch.Generator
 ) -> Tensor | None:
     """Search with a simpler mixture, for a model that would overfit the sample."""
     points = model.points(sample).but(weight=sample.weight)
@@ -65,12 +67,12 @@ def _centres(
         batch_shape=model.batch_shape,
         dtype=model.dtype,
     )
-    simple = Mixture(template.repeated(len(model.batch_shape), model.n_components, True, generator))
+    simple = Mixture(template.repeated(len(model.batch_shape), model.n_labels, True, generator))
     embedded = Data([points], data.n, data.n_weighted, column_spread(points))
     search = Search(simple, embedded, points, options, generator)
     if not search.affordable:
         return None
-    search.run(include_current=False)
+    search.run(None)
     return simple.components.centres()
 
 
@@ -99,6 +101,8 @@ def start(model: Model, data: Dataset, options: Options, searches: bool) -> None
 def _is_fresh(model: Model) -> bool:
     """Whether the data alone places the components, and restarts would place them differently."""
     predictors = (one for family in model.families() for one in family.predictors().values())
+    if isinstance(model, HMM) and model.is_left_to_right():
+        return False
     if isinstance(components := getattr(model, "components", None), Alternatives):
         unplaced = [components[index] for index in components.unplaced()]
         if sum(part.n_latent for part in unplaced) < 2:
@@ -125,7 +129,7 @@ def _start(model: Model, data: Dataset, options: Options, searches: bool) -> Non
     if asked:
         if not fresh:
             model.start_from(data, sample, generator)
-        Search(model, data, sample, options, generator).run(include_current=not fresh)
+        Search(model, data, sample, options, generator).run(None if fresh else model)
         return
     if (
         searches
@@ -134,9 +138,14 @@ def _start(model: Model, data: Dataset, options: Options, searches: bool) -> Non
         and options.restarts is None
         and sample.labels is None
     ):
-        if len(sample) < rows_needed and isinstance(model, Mixture):
+        too_rich = len(sample) < rows_needed and isinstance(model, Switch)
+        # An HMM has no split-and-merge of its own, so a mixture's finds one of its starts.
+        if too_rich or (model.sequential and model.n_labels >= _MANY_STATES):
             centres = _centres(model, data, sample, options, generator)
-        elif (search := Search(model, data, sample, options, generator)).affordable:
-            search.run(include_current=False)
+        if not too_rich and (search := Search(model, data, sample, options, generator)).affordable:
+            if centres is not None:
+                own = copy.deepcopy(model)
+                own.start_from(data, sample, generator, centres)
+            search.run(None if centres is None else own)
             return
     model.start_from(data, sample, generator, centres)

@@ -1,6 +1,6 @@
 """Kernels replace tensor functions, never models or M-steps."""
 
-from . import plain
+from . import chains, plain
 from .chunks import chunk_size
 from .dispatch import Plan, select
 from .fused import Fused, FusedLinear
@@ -13,6 +13,7 @@ __all__ = [
     "Gaussians",
     "Linear",
     "Plan",
+    "chains",
     "chunk_size",
     "plain",
     "select",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-__all__ = ["Plan", "select"]
+__all__ = ["Plan", "choose", "is_traced", "select"]
 
 _MODULES = {"numba": "cpu", "triton": "gpu"}
 _BACKENDS = ("auto", "torch", *_MODULES)
@@ -43,23 +43,30 @@ def _worth_compiling(x: Tensor, n_components: int) -> bool:
     return work >= 1 << (18 if n >= 4096 else 21)
 
 
-def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
-    """The kernels that serve rows `(n, D)` against this many components; None for torch."""
+def is_traced() -> bool:
+    """Whether a tracer or a function transform is watching, which must see torch operations."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def choose(x: Tensor, plan: Plan, worthwhile: bool) -> str | None:
+    """The compiled backend for a tensor's device, or None for torch."""
     backend = plan.backend
-    # Tracers and function transforms must see torch operations.
-    if backend == "torch" or torch.compiler.is_compiling() or not len(x):
-        return None
-    if backend == "auto":
-        if not (x.is_cpu and _worth_compiling(x, n_components)):
-            return None
-        backend = "numba"
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if transformed or torch.jit.is_tracing():
-        return None
-    if backend == "triton" and x.dtype == torch.float64:
+    if backend == "torch" or (backend == "auto" and not (worthwhile and x.is_cpu)) or is_traced():
         return None
     if backend == "triton" and x.is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError("backend='triton' runs on CUDA, but the model is on the CPU.")
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend='numba' runs on the CPU, but the model is on {x.device}.")
+    return "numba" if backend == "auto" else backend
+
+
+def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
+    """The kernels that serve rows `(n, D)` against this many components; None for torch."""
+    if torch.compiler.is_compiling() or not len(x):
+        return None
+    backend = choose(x, plan, _worth_compiling(x, n_components))
+    if backend is None or (backend == "triton" and x.dtype == torch.float64):
+        return None
     return importlib.import_module(f".{_MODULES[backend]}", __package__)

@@ -31,7 +31,7 @@ def as_value(value: Any, name: str) -> Tensor | None:
             f"would reach it. Pass {name}.detach()."
         )
     tensor = as_tensor(value, name).to("cpu", torch.float64)
-    if tensor.isnan().any() or (tensor.isinf().any() and name != "logits"):
+    if tensor.isnan().any() or (tensor.isinf().any() and not name.endswith("logits")):
         raise ValueError(f"{name} must be finite.")
     return tensor
 
@@ -110,9 +110,8 @@ class Slot(nn.Module):
             self.raw = nn.Parameter(torch.empty(shape, dtype=dtype, device=device), not fixed)
             self.register_buffer("edge", None)
             if constraint.has_edges:
-                structural = (2 * start.sign()).where(start.isinf(), 0)
-                self.edge = structural.to(device, torch.int8).contiguous()
-        self.write(start.to(self.raw.device))
+                self.edge = torch.empty(shape, dtype=torch.int8, device=device)
+        self.give(start)
         self._remember(start)
 
     def _shape(self, batch_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -153,7 +152,10 @@ class Slot(nn.Module):
         return self().to(self.raw.dtype)
 
     def write(self, raw: Tensor, where: Tensor | None = None) -> None:
-        """Set the raw values in place, for the models at which `where`, `(*batch,)`, holds."""
+        """Set the raw values in place, for the models at which `where`, `(*batch,)`, holds.
+
+        Structural edges stay.
+        """
         raw = raw.detach()
         if where is not None and not (where.is_cpu and where.all()):
             raw = raw.where(
@@ -163,9 +165,15 @@ class Slot(nn.Module):
             edge: Any = self.edge
             if not raw.is_cpu or edge.any() or not raw.sum().isfinite():
                 signs = raw.sign().where(raw.isinf(), 0).to(torch.int8)
-                edge.copy_(edge.where(edge == 2 * signs, signs))
+                edge.copy_(edge.where(edge.abs() == 2, signs))
                 raw = raw.nan_to_num(torch.nan, _UNDER_EDGE, -_UNDER_EDGE)
         self.raw.detach().copy_(raw)
+
+    def give(self, raw: Tensor) -> None:
+        """`write` for the user's own values, whose infinite entries become structural."""
+        if self.edge is not None:
+            self.edge.copy_((2 * raw.sign()).where(raw.isinf(), 0))
+        self.write(raw.to(self.raw.device))
 
     def assign(self, value: Tensor, where: Tensor | None = None) -> None:
         """`write` for a natural value."""
@@ -262,8 +270,9 @@ class Slot(nn.Module):
         self.rearrange(lambda t: t.unsqueeze(position).expand(shape).contiguous())
         if redraw:
             self._given, start = False, self._placeholder(shape, generator)
-            self.write(start.to(self.raw.device))
-            self._remember(start)
+            # A template's copies are new models, but a search's restarts keep the given zeros.
+            (self.write if generator else self.give)(start.to(self.raw.device))
+            self._remember(start.where(self.read().isfinite().cpu(), self.read().detach().cpu()))
         elif start is not None:
             self._remember(start.unsqueeze(position).expand(shape))
 

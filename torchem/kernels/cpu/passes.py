@@ -36,7 +36,8 @@ SCORES, LOG_SUM, POSTERIOR, NEAREST = range(4)
 GAP = 16
 
 # Numba checks only this file for changes, so the cached name also carries those that it calls.
-_SOURCES = (Path(__file__).with_name(name).read_bytes() for name in ("simd.py", "tiles.py"))
+_CALLED = "cpu/simd.py", "cpu/tiles.py", "chains/messages.py"
+_SOURCES = ((Path(__file__).parents[1] / name).read_bytes() for name in _CALLED)
 _DIGEST = zlib.crc32(b"".join(_SOURCES))
 
 

@@ -182,15 +182,26 @@ def widen(context: Any, builder: Any, kinds: Any, vector: Any) -> Any:
     return _coerce(context, builder, vector, kinds[0], Vector(types.float64, kinds[0].lanes))
 
 
-@_primitive(lambda vector: vector.dtype)
-def total(context: Any, builder: Any, kinds: Any, vector: Any) -> Any:
-    """The pairwise sum of the lanes."""
-    count = kinds[0].lanes
+def _fold(builder: Any, count: int, vector: Any, join: Callable[[Any, Any], Any]) -> Any:
     while count > 1:
         count //= 2
         halves = [list(range(start, start + count)) for start in (0, count)]
-        vector = builder.fadd(*(_shuffle(builder, vector, vector, half) for half in halves))
+        vector = join(*(_shuffle(builder, vector, vector, half) for half in halves))
     return builder.extract_element(vector, _INDEX(0))
+
+
+@_primitive(lambda vector: vector.dtype)
+def total(context: Any, builder: Any, kinds: Any, vector: Any) -> Any:
+    """The pairwise sum of the lanes."""
+    return _fold(builder, kinds[0].lanes, vector, builder.fadd)
+
+
+@_primitive(lambda vector: vector.dtype)
+def largest(context: Any, builder: Any, kinds: Any, vector: Any) -> Any:
+    def greater(a: Any, b: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+    return _fold(builder, kinds[0].lanes, vector, greater)
 
 
 @_primitive(lambda a, b, if_greater, otherwise: a)
@@ -283,7 +294,7 @@ def exp(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
 
 @_primitive(lambda vector: vector)
 def log(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
-    """log of values that are at least 1, as n log 2 plus an atanh series. NaN stays NaN."""
+    """log of positive normal values, as n log 2 plus an atanh series. NaN stays NaN."""
     kind = kinds[0]
     one = kind.constant(1.0)
     bits = builder.bitcast(builder.fmul(x, kind.constant(math.sqrt(2))), kind.integers)

@@ -32,10 +32,10 @@ class Tiling:
 TILING = Tiling()
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+def launch(kernel: Any, programs: int, *arguments: Any, warps: int = 0, **constants: Any) -> None:
     with torch.cuda.device(arguments[0].device) if arguments[0].is_cuda else nullcontext():
         kernel[(programs,)](
-            *arguments, **constants, num_warps=TILING.warps, num_stages=TILING.stages
+            *arguments, **constants, num_warps=warps or TILING.warps, num_stages=TILING.stages
         )
 
 

@@ -1,0 +1,321 @@
+"""An HMM's hooks: the chain over the emissions' scores, and Baum-Welch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data import Data, Rows
+from ..families.categorical import Choice
+from ..families.transitions import Transitions, log_stationary, occupancy
+from ..hooks import Collect, Finding, Request, Seen, Share, Start
+from ..kernels import chains
+from ..numerics import weighted_total
+from ..parameters import LONGEST_LOG_STEP, Information, OfLogits, Slot
+from ..statistics import add_up, completed, scaled
+from .labels import evidence
+from .partition import partition
+from .switch import Switch
+
+__all__ = ["Markov"]
+
+# The chance of staying that a start adds, for each restart in turn.
+_STICKINESS = (0.5, 0.9, 0.0)
+# The part of each step that a left-to-right start gives to the states of other times.
+_SOFTENING = 1e-3
+
+
+class Markov(Switch):
+    """Rows are steps. A sequence's log-density is that of its first row, and the others have 0."""
+
+    sequential = True
+    emissions: Any
+    entry: Choice | None
+    moves: Transitions
+    lags: int
+
+    @property
+    def components(self) -> Any:
+        return self.emissions
+
+    # The tree.
+
+    def _choices(self) -> dict[str, Any]:
+        return (
+            {"transition": self.moves}
+            if self.entry is None
+            else {"initial": self.entry, "transition": self.moves}
+        )
+
+    def named_slots(self) -> dict[str, Slot]:
+        own = {
+            path if name == "probs" else name: slot
+            for path, choice in self._choices().items()
+            for name, slot in choice.named_slots().items()
+        }
+        return own | {
+            f"emissions.{name}": slot for name, slot in self.emissions.named_slots().items()
+        }
+
+    def closed_form_slots(self) -> list[Slot]:
+        parts = *self._choices().values(), self.emissions
+        return [slot for part in parts for slot in part.closed_form_slots()]
+
+    def leaves(self, spread: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        yield from ((choice, spread) for choice in self._choices().values())
+        yield from self.emissions.leaves(spread)
+
+    # The chain.
+
+    def log_initial(self) -> Tensor:
+        if self.entry is None:
+            return log_stationary(self.moves.log_probs().exp())
+        return self.entry.log_probs().squeeze(-2)
+
+    def log_transitions(self, given: Tensor | None) -> Tensor:
+        """`(M, n or 1, K, K)`, for the M models of the flattened batch."""
+        logs = self.moves.raws(given)["probs"].log_softmax(-1)
+        return logs.reshape(-1, *logs.shape[-3:])
+
+    def _starts(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Each sequence's first row, and whether that really is its start: a sample cuts them."""
+        first = rows.offsets()[:-1].to(rows.x.device)
+        return first, rows.step[first] == self.lags  # type: ignore[index]
+
+    def chain(self, rows: Rows, scores: Tensor | None = None) -> chains.Chain:
+        k = self.n_components
+        if scores is None:
+            scores = self.emissions.per_row(self.emissions.log_density, self.below(rows))
+        if rows.labels is not None:
+            scores = scores + evidence(rows.labels, k).log()
+        initial = (
+            self.log_initial().reshape(-1, 1, k).where(self._starts(rows)[1][:, None], -math.log(k))
+        )
+        varies = chains.BY_STEP if self.moves.conditional else chains.FIXED
+        transitions = self.log_transitions(rows.given)
+        return chains.Chain(
+            scores.reshape(-1, k, len(rows)), initial, transitions, rows.offsets(), varies
+        )
+
+    def _unflatten(self, result: Tensor) -> Tensor:
+        return result.reshape(self.batch_shape + result.shape[1:])
+
+    def sequence_scores(self, rows: Rows) -> Tensor:
+        """`(*batch, S)`."""
+        return self._unflatten(chains.log_likelihood(self.chain(rows), rows.plan))
+
+    def log_density(self, rows: Rows) -> Tensor:
+        totals = self.sequence_scores(rows)
+        return totals.new_zeros(*self.batch_shape, len(rows)).index_copy_(
+            -1, self._starts(rows)[0], totals
+        )
+
+    def responsibilities(self, rows: Rows) -> Tensor:
+        return self._unflatten(chains.smooth(self.chain(rows), rows.plan).states)
+
+    def impossible(self, rows: Rows) -> Tensor:
+        chain = self.chain(rows)
+        broken = ~chain.scores.amax(1).isfinite()
+        if not broken.any() or not chain.scores.isnan().any():
+            broken = ~chains.filter(chain, rows.plan)[1].amax(1).isfinite()
+        return broken.any(0)
+
+    def fuses(self, rows: Rows) -> bool:
+        return rows.x.is_cpu
+
+    def width(self, rows: Rows) -> int:
+        # The emissions make chunks of their own, and the messages need not be cached.
+        k = self.n_components
+        return -(-self.batch_shape.numel() * k * (4 * k if self.moves.conditional else 1) // 16)
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        posterior = self.responsibilities(rows) * shares.unsqueeze(-2)
+        return self.emissions.fill(self.below(rows), posterior, axes)
+
+    def narrow(self, columns: list[int], known: Rows | None) -> None:
+        if known is not None or self.lags:
+            raise self._lacks("that; for columns given the others, call impute()")
+        self.emissions.narrow(columns, None)
+        self.n_features = len(columns)
+
+    # EM.
+
+    def _examine(self, rows: Rows) -> tuple[Tensor, Collect]:
+        """The emissions' scores. Those of a long sequence keep no temporaries for its sums."""
+        emissions = self.emissions
+        pieces = list(emissions.chunks([self.below(rows)]))
+
+        def cast(piece: Rows, shares: Tensor) -> Tensor:
+            return shares if emissions.is_leaf and emissions.fuses(piece) else shares.double()
+
+        if len(pieces) == 1:
+            scores, collect = emissions.examine(pieces[0])
+            return scores, lambda shares: collect(cast(pieces[0], shares))
+
+        def sums(shares: Tensor) -> Any:
+            parts = zip(pieces, shares.split([len(piece) for piece in pieces], -1))
+            return add_up(emissions.statistics(piece, cast(piece, own)) for piece, own in parts)
+
+        return torch.cat([emissions.log_density(piece) for piece in pieces], -1), sums
+
+    def _weights(self, rows: Rows, shares: Tensor | None) -> Tensor | None:
+        """Of each sequence, `(M, S)`."""
+        if shares is None:
+            return None
+        first = self._starts(rows)[0]
+        return shares[..., first].expand(*self.batch_shape, -1).reshape(-1, len(first))
+
+    def expect(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
+        (scores, collect), (first, whole) = self._examine(rows), self._starts(rows)
+        weight = self._weights(rows, shares)
+        # Kernels keep float32 posteriors, whose range must not depend on the weights' units.
+        scale = 1.0 if weight is None else weight.amax().clamp_min(1e-300)
+        totals, states, pairs = chains.smooth(
+            self.chain(rows, scores), rows.plan, None if weight is None else weight / scale
+        )
+        entries = (states[..., first].double() * whole).sum(-1).unsqueeze(-2)
+        sums = (
+            self._unflatten(entries),
+            self._unflatten(pairs.sum(1)),
+            collect(self._unflatten(states)),
+        )
+        return self._unflatten(weighted_total(totals, weight)), sums if weight is None else scaled(
+            sums, scale
+        )
+
+    def statistics(self, rows: Rows, shares: Tensor) -> Any:
+        return self.expect(rows, shares)[1]
+
+    def _occupancy(self, length: Any) -> Tensor:
+        if self.moves.conditional:
+            return torch.full_like(self.log_initial(), 1 / self.n_components)
+        return occupancy(self.log_initial().exp(), self.moves.log_probs().exp(), length)
+
+    def expected_statistics(self, count: Tensor) -> Any:
+        def of_sequences(like: Any) -> Any:
+            """Of the same number as were seen."""
+            sequences = like[0].sum(-1)
+            counts = count.unsqueeze(-1) * self._occupancy(
+                (count.sum() / sequences.sum()).clamp_min(1)
+            )
+            pairs = like[1]
+            if not self.moves.predictors():
+                pairs = (counts * (1 - sequences / count.unsqueeze(-1))).unsqueeze(
+                    -1
+                ) * self.moves.log_probs().exp()
+            entries = (sequences * self.log_initial().exp()).unsqueeze(-2)
+            return entries, pairs, completed(self.emissions.expected_statistics(counts), like[2])
+
+        return of_sequences
+
+    def maximize(self, sums: Any, request: Request) -> None:
+        entries, pairs, own = sums
+        if self.entry is None:
+            self.moves.maximize_stationary(pairs, entries.squeeze(-2), request)
+        else:
+            self.entry.maximize(entries, request)
+            self.moves.maximize(pairs, request)
+        self.emissions.maximize(own, request)
+
+    def bound(self, rows: Rows, shares: Tensor, other: Any) -> tuple[Tensor, Tensor]:
+        weight, first = self._weights(rows, shares), self._starts(rows)[0]
+        with torch.no_grad():
+            theirs = other.chain(rows)
+            totals, states, pairs = chains.smooth(theirs, rows.plan, weight)
+            states = states.double()
+
+        def expected(chain: chains.Chain) -> Tensor:
+            terms = zip(chain[:3], (states, states[..., first].mT, pairs))
+            return self._unflatten(
+                add_up(weighted_total(a.flatten(1), b.flatten(1)) for a, b in terms)
+            )
+
+        pieces = list(self.emissions.chunks([self.below(rows)]))
+        parts = zip(pieces, self._unflatten(states).split([len(piece) for piece in pieces], -1))
+        q, inner = add_up(self.emissions.bound(piece, own, other.emissions) for piece, own in parts)
+        entropy = self._unflatten(weighted_total(totals, weight)) - expected(theirs)
+        return q.sum(-1) + expected(self.chain(rows, torch.zeros_like(states))), inner.sum(
+            -1
+        ) + entropy
+
+    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
+        assert seen is not None
+        counts, below = count.unsqueeze(-1) * self._occupancy(seen.length), None
+        if self.measures_information:
+            posterior = self.responsibilities(seen.rows).double()
+            below = Seen(self.below(seen.rows), posterior * seen.shares.unsqueeze(-2), seen.memo)
+            counts = below.shares.sum(-1) if self.moves.conditional else counts
+        counts = counts.clamp_min(1e-300)
+        result = self.emissions.information(counts, below)
+        if self.entry is not None:
+            result |= self.entry.information(count / seen.length)
+        if self.moves.predictors():
+            own = self.moves.curvatures(**self.moves.raws(seen.rows.given))["probs"]
+            return result | self.moves.from_curvatures(
+                {"probs": own * posterior.mT.unsqueeze(-1)}, count, seen
+            )
+        slot, moving = (
+            self.moves.slots["probs"],
+            1 - (self.entry is not None) / max(seen.length, 1.01),
+        )
+        return result | {slot: OfLogits(moving * counts.unsqueeze(-1) * slot(), LONGEST_LOG_STEP)}
+
+    def diagnose(self, count: Tensor, data: Data) -> list[Finding]:
+        counts = add_up(
+            self._unflatten(chains.smooth(self.chain(rows), rows.plan).states).double()
+            @ rows.weights()
+            for rows in self.chunks(data)
+        )
+        return self._findings(self.moves.find()[0], count, counts, data)
+
+    # The start.
+
+    def is_left_to_right(self) -> bool:
+        edge = getattr(self.moves.slots["probs"], "edge", None)
+        return edge is not None and self.n_components > 1 and not (edge != -2).tril(-1).any()
+
+    def _by_time(self, rows: Rows) -> Tensor:
+        """Labels that give each state an equal stretch of each sequence."""
+        lengths = rows.offsets().diff().to(rows.x.device)
+        position = torch.arange(len(rows), device=lengths.device) - self._starts(rows)[
+            0
+        ].repeat_interleave(lengths)
+        states = self.n_components * (2 * position + 1) // (2 * lengths.repeat_interleave(lengths))
+        return evidence(states, self.n_components).T + _SOFTENING / self.n_components
+
+    def initialize(self, start: Start, share: Share) -> None:
+        timed = (
+            start.sample.labels is None
+            and self.emissions.centres() is None
+            and self.is_left_to_right()
+        )
+
+        def steps(rows: Rows) -> Rows:
+            return rows.but(step=None, labels=self._by_time(rows) if timed else rows.labels)
+
+        start = replace(
+            start, data=start.data.through(steps, start.data.spread), sample=steps(start.sample)
+        )
+        divided, counts = partition(self, start, share)
+        shares = (counts / counts.sum(-1, keepdim=True)).lerp(
+            torch.ones_like(counts) / self.n_components, 0.1
+        )
+        turn = (
+            torch.arange(self.batch_shape.numel(), device=counts.device)
+            % len(_STICKINESS)
+            * start.varied
+        )
+        stay = counts.new_tensor(_STICKINESS)[turn].view(*self.batch_shape, 1, 1)
+        matrix = shares.unsqueeze(-2) * (1 - stay) + torch.ones_like(shares).diag_embed() * stay
+        if (gate := self.moves.predictors().get("probs")) is not None:
+            gate.start_at(matrix.log(), start.request.slots)
+        elif (slot := self.moves.slots["probs"]) in start.request.slots:
+            slot.assign(matrix)
+        self.emissions.initialize(start.below(self.below, start.request.spread), divided)
+
+    def centres(self) -> Tensor | None:
+        centres = self.emissions.centres()
+        return None if centres is None else centres.mean(-2)

@@ -1,0 +1,125 @@
+"""Inference on plain tensors, for scores that come from your own network."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .data import sequences_of
+from .kernels import Plan, chains
+
+__all__ = ["Decoding", "Posterior", "forward_backward", "log_likelihood", "viterbi"]
+
+
+class Posterior(NamedTuple):
+    """The log-likelihood; each state's probability; the expected uses of each transition.
+
+    The last two have the shapes of the scores and of `log_transition`, with 0 in the padding.
+    """
+
+    log_likelihood: Tensor
+    states: Tensor
+    transitions: Tensor
+
+
+class Decoding(NamedTuple):
+    """The best path's total score, and its states, with -1 in the padding."""
+
+    log_probability: Tensor
+    path: Tensor
+
+
+def _chain(
+    log_initial: Tensor, log_transition: Tensor, scores: Tensor, lengths: Any
+) -> tuple[chains.Chain, Any]:
+    if scores.ndim not in (2, 3):
+        raise ValueError(f"scores must be (T, K) or (B, T, K), not {tuple(scores.shape)}.")
+    (*rows, t, k), device = scores.shape, scores.device
+    batch, layout = sequences_of(k, 0, scores, lengths=lengths)
+    offsets = torch.nn.functional.pad(layout.lengths.cumsum(0), (1, 0))
+    count, steps = len(layout.lengths), (t - 1, k, k)
+    if log_initial.shape not in ((k,), (count, k)):
+        raise ValueError(
+            f"log_initial must be ({k},) or {(count, k)}, not {tuple(log_initial.shape)}."
+        )
+    if log_transition.shape == (k, k):
+        transitions, varies = log_transition[None], chains.FIXED
+    elif rows and log_transition.shape == (count, 1, k, k):
+        transitions, varies = log_transition[:, 0], chains.BY_SEQUENCE
+    elif log_transition.shape in (steps, (*rows, *steps), (1, *steps)):
+        into = torch.nn.functional.pad(log_transition, (0, 0, 0, 0, 1, 0)).expand(*rows, t, k, k)
+        transitions, varies = layout.flatten(into), chains.BY_STEP
+    else:
+        raise ValueError(
+            f"log_transition has shape {tuple(log_transition.shape)}. It must be (K, K), "
+            f"(T - 1, K, K), (B, T - 1, K, K) or (B, 1, K, K), for scores {tuple(scores.shape)}."
+        )
+    flat = batch.x.to(torch.promote_types(scores.dtype, torch.float32))
+    initial = log_initial.to(device, torch.float64).expand(1, count, k)
+    transitions = transitions.to(device, torch.float64)[None]
+    return chains.Chain(flat.T[None], initial, transitions, offsets, varies), layout
+
+
+def log_likelihood(
+    log_initial: Tensor,
+    log_transition: Tensor,
+    scores: Tensor,
+    lengths: Any = None,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """The log of the sum over all paths, for each sequence. Its gradient is the posterior.
+
+    No argument need be normalised, so this is also a linear-chain CRF's log-partition.
+
+    Args:
+        log_initial: `(K,)` or `(B, K)`.
+        log_transition: from row to column: `(K, K)`; `(B, 1, K, K)` for each sequence; or
+            `(T - 1, K, K)` or `(B, T - 1, K, K)` between each step and the next.
+        scores: each state's log-density at each step, `(T, K)` or padded `(B, T, K)`.
+        lengths: `(B,)`. The padding is never read.
+
+    >>> half = torch.full((2, 2), 0.5).log()
+    >>> log_likelihood(half[0], half, half).exp()
+    tensor(0.2500)
+    """
+    chain, layout = _chain(log_initial, log_transition, scores, lengths)
+    return layout.per_sequence(chains.log_likelihood(chain, Plan(backend))[0]).to(
+        chain.scores.dtype
+    )
+
+
+def forward_backward(
+    log_initial: Tensor,
+    log_transition: Tensor,
+    scores: Tensor,
+    lengths: Any = None,
+    *,
+    backend: str = "auto",
+) -> Posterior:
+    """`log_likelihood` and its gradients, all differentiable. A sequence of -inf has zeros."""
+    chain, layout = _chain(log_initial, log_transition, scores, lengths)
+    total, states, pairs = (
+        part[0].to(chain.scores.dtype) for part in chains.smooth(chain, Plan(backend))
+    )
+    if chain.varies == chains.BY_STEP:
+        pairs = layout.restore(pairs)[..., 1:, :, :].sum_to_size(log_transition.shape)
+    return Posterior(
+        layout.per_sequence(total), layout.restore(states.T), pairs.reshape(log_transition.shape)
+    )
+
+
+def viterbi(
+    log_initial: Tensor,
+    log_transition: Tensor,
+    scores: Tensor,
+    lengths: Any = None,
+    *,
+    backend: str = "auto",
+) -> Decoding:
+    """The best path, for the arguments of `log_likelihood`. Its score is differentiable."""
+    chain, layout = _chain(log_initial, log_transition, scores, lengths)
+    total, (path,) = chains.viterbi(chain, Plan(backend))
+    if torch.is_grad_enabled() and any(part.requires_grad for part in chain[:3]):
+        total = chains.path_scores(chain, path[None]).where(total.isfinite(), total)
+    return Decoding(layout.per_sequence(total[0]).to(chain.scores.dtype), layout.restore(path))
