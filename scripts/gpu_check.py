@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # The seconds that each part may take.
 LIMITS = {"tests": 170, "sweep": 100, "benchmark": 190}
 # The most telling first, in case time runs out.
-GPU_TESTS = ["device", "triton", "kernels", "faults", "contract"]
+GPU_TESTS = ["device", "triton", "chains", "kernels", "faults", "hmm", "contract"]
 
 
 def command(part: str, dry_run: bool) -> list[str]:

@@ -115,7 +115,9 @@ def test_weights_are_repeated_sequences(it):
     model, counts = it.nearby(), torch.tensor([2, 3, 0, 1] * 3)
     index = torch.repeat_interleave(counts)
     repeated = {name: None if value is None else value[index] for name, value in it.aligned.items()}
-    assert_close(model(it.x, sample_weight=counts, **it.aligned).sum(), model(it.x[index], **repeated).sum())
+    assert_close(
+        model(it.x, sample_weight=counts, **it.aligned).sum(), model(it.x[index], **repeated).sum()
+    )
     if has_m_step(model):
         weighted = textbook(model, it.x, sample_weight=counts, **it.aligned)
         assert_close(weighted, textbook(model, it.x[index], **repeated))
@@ -320,7 +322,9 @@ def test_autoregression_equals_statsmodels():
 def test_earthquakes(reference):
     x = reference("earthquakes")["count"]
     model = te.HMM(
-        te.Poisson(rate=[[10.0], [30.0]], dtype=torch.float64), initial=[0.5, 0.5], transition=[[0.9, 0.1], [0.1, 0.9]]
+        te.Poisson(rate=[[10.0], [30.0]], dtype=torch.float64),
+        initial=[0.5, 0.5],
+        transition=[[0.9, 0.1], [0.1, 0.9]],
     )
     history = te.em(model, x, accelerate=False, max_iter=2, tol=0).history
     assert history.tolist() == approx([-413.275420, -343.760234, -343.136181], abs=1e-6)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from zoo import COVARIANCE_TYPES, textbook, values
 
 import torchem as te
-from torchem.kernels.cpu import threads
+from torchem.kernels.cpu import simd, threads
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Rows, columns, components, and the distance between means.
@@ -200,12 +200,15 @@ def test_threads_change_only_the_rounding(two_threads, monkeypatch, run):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 @pytest.mark.parametrize("features", ["+avx,+avx2,+fma", "+sse2"])
 def test_narrower_vectors(features, tmp_path):
+    if "avx" in features and simd.REGISTER_BYTES == 32:
+        pytest.skip("the host's own width")
     host = {
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": features,
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
     chosen = "(test_inference or test_backward) and numba and (full or diag) and not tied"
+    chosen += " or (test_equal_to_enumeration and numba)"
     command = [
         sys.executable,
         "-m",
@@ -214,6 +217,7 @@ def test_narrower_vectors(features, tmp_path):
         "-p",
         "no:cacheprovider",
         __file__,
+        __file__.replace("test_kernels", "test_chains"),
         "-k",
         chosen,
     ]

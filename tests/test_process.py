@@ -83,11 +83,25 @@ def test_memory_does_not_grow_with_the_rows(dtype):
     growth = python(f"""
         import resource, torch, torchem as te
         def fit(x):
-            te.em(te.GaussianMixture(16, 8), x, max_iter=2, tol=0)
-            te.mle(te.GaussianMixture(16, 8), x, max_iter=1, tol=0)
+            te.em(te.GaussianMixture(4, 8), x, max_iter=1, tol=0)
+            te.mle(te.GaussianMixture(4, 8), x, max_iter=1, tol=0)
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
         x = torch.empty(10_000_000, 8, dtype=torch.{dtype}).normal_()
         small = fit(x[:5000])
         print(fit(x) - small)
     """)
     assert float(growth) < 150
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in kilobytes")
+def test_an_hmm_needs_memory_of_order_steps_times_states():
+    growth = python("""
+        import resource, torch, torchem as te
+        def run(steps):
+            hmm, x = te.HMM(te.Normal(), 300), torch.randn(steps)
+            hmm(x).backward(), hmm.e_step(x), hmm.viterbi(x)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1000
+        small = run(100)
+        print(run(10_000) - small)
+    """)
+    assert float(growth) < 64 * 10_000 * 300

@@ -32,6 +32,10 @@ def test_quickstart(tmp_path):
     assert mixture > normal + 10 and list(tmp_path.glob("events.*"))
 
 
+def test_the_gdp_example_finds_the_great_moderation():
+    assert re.search(r"198[34] to \d+: calm", run("examples/segment_gdp.py"))
+
+
 def test_gpu_check_dry_run():
     pytest.importorskip("triton")
     rows = re.findall(

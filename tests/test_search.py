@@ -111,3 +111,9 @@ def test_a_rare_distant_cluster_in_large_data_is_found():
     model = te.GaussianMixture(3, 2)
     te.em(model, x)
     assert sorted(model.predict(x).bincount().tolist()) == [10, 149_995, 149_995]
+
+
+def test_a_symbol_that_the_sample_missed_keeps_some_probability():
+    truth = te.Mixture(te.Categorical(logits=3 * torch.randn(2, 3, 60)), weights=[0.5, 0.5])
+    x, model = truth.sample(60_000), te.Mixture(te.Categorical(n_features=3, n_categories=60), 2)
+    assert te.em(model, x, tol=0.1).log_likelihood > truth(x).sum()

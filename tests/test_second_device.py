@@ -6,6 +6,7 @@ mixing it with host tensors raises.
 
 import pytest
 import torch
+from test_hmm import Chained
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -105,3 +106,21 @@ def test_default_fits_stay_on_the_device(name, trainer, monkeypatch):
         assert all(isinstance(result, Elsewhere) for result in results)
     assert fit.converged
     assert_close(fit.log_likelihood, expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["gmm-diag", "regressions"])
+def test_an_hmm_stays_on_the_device(name, monkeypatch):
+    for hook in ("__enter__", "__exit__"):
+        monkeypatch.setattr(torch.inference_mode, hook, lambda *_: None)
+    monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
+    it = Chained(name)
+    options = {"seed": 0, "restarts": 1, "max_iter": 2, "tol": 0, "progress": False, **it.aligned}
+    expected, model = te.mle(it.fresh(), it.x, **options).history, it.fresh()
+    with SecondDevice(), Rephrased():
+        found = te.mle(model.to(OTHER), it.x, **options).history
+        calls = model, model.posterior, model.filter, model.viterbi, model.sample_states
+        results = [call(it.x, **it.aligned) for call in calls]
+        results.append(model.sample((12, 80), given=it.aligned["given"]))
+        assert all(isinstance(result, Elsewhere) for result in results)
+    assert_close(found[0], expected[0], rtol=0.05, atol=0)
+    assert found[-1] > found[0]

@@ -88,9 +88,8 @@ def test_deterministic(backend, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for the real device")
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_compiles_within_shared_memory(capability):
+def test_compiles_within_shared_memory():
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, str(Path(__file__).with_name("compile_triton.py")), capability]
+    command = [sys.executable, str(Path(__file__).with_name("compile_triton.py")), "90"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -14,6 +14,7 @@ import torch
 
 import torchem as te
 
+from . import hmm
 from .iteration import Case, mean_log_likelihood
 from .libraries import Values, model_of, run_sklearn, run_torchem
 from .timing import fastest, per_iteration
@@ -138,6 +139,13 @@ def fit_huge(backend: str) -> str:
     return f"- | {peak:.0f} MB | - | {model(x[:2000]).mean():.4f}"
 
 
+def baum_welch(case: hmm.Case, backend: str) -> str:
+    x, model = (part.to(DEVICE) for part in hmm.problem(case))
+    peak = peak_beyond(lambda: model.e_step(x, backend=backend))
+    seconds = fastest(lambda: model.m_step(model.e_step(x, backend=backend)), SECONDS)
+    return f"{seconds * 1e3:.3g} ms | {peak:.0f} MB | - | {model(x).mean() / case.t:.4f}"
+
+
 def benchmark() -> None:
     ours = functools.partial(run_torchem, device=DEVICE)
     runners = {"cuBLAS": ours, "Triton": functools.partial(ours, backend="triton")}
@@ -160,6 +168,9 @@ def benchmark() -> None:
                 )
     for backend in ("triton", "auto"):
         attempt(functools.partial(fit_huge, backend), f"{HUGE}, whole fit: {backend}")
+    for case, _, _ in [(hmm.Case("EM", 2, 9, 2, 2), (), 0)] if TOY else hmm.CASES[:3]:
+        for backend in ("triton", "torch"):
+            attempt(functools.partial(baum_welch, case, backend), f"{case}: {backend}")
 
 
 def sweep() -> None:

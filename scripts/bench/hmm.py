@@ -39,7 +39,7 @@ CASES = [
 ]
 
 
-def _problem(case: Case) -> tuple[Any, te.HMM]:
+def problem(case: Case) -> tuple[Any, te.HMM]:
     """Sequences from a sticky chain, and a start near it."""
     torch.manual_seed(0)
     eye, initial = torch.eye(case.k), torch.ones(case.k) / case.k
@@ -89,14 +89,11 @@ def _hmmlearn(x: Any, start: te.HMM) -> dict[str, Callable[..., Any]]:
     peer.startprob_, peer.transmat_ = initial[0], transition
 
     def em(count: int) -> Any:
-        return copy.deepcopy(peer).set_params(n_iter=count).fit(rows, lengths).monitor_.history[-1]
-
-    def with_count(count: int) -> Any:
-        peer.monitor_.n_iter = count
-        return em(count)
+        peer.n_iter = peer.monitor_.n_iter = count
+        return copy.deepcopy(peer).fit(rows, lengths).monitor_.history[-1]
 
     return {
-        "EM": with_count,
+        "EM": em,
         "Viterbi": lambda: peer.predict(rows, lengths),
         "score": lambda: peer.score(rows, lengths),
     }
@@ -137,7 +134,7 @@ def _dynamax(x: Any, start: te.HMM) -> dict[str, Callable[..., Any]]:
 def measure(library: str, case: Case) -> tuple[float, float]:
     """For Viterbi, the score is the mean state."""
     warnings.simplefilter("ignore")
-    x, start = _problem(case)
+    x, start = problem(case)
     run = {"torchem": _torchem, "hmmlearn": _hmmlearn, "dynamax": _dynamax}[library](x, start)[
         case.call
     ]
@@ -145,7 +142,7 @@ def measure(library: str, case: Case) -> tuple[float, float]:
         score = run(2)
         seconds = per_iteration(run, 9 if library == "torchem" else 3)
     else:
-        score, seconds = run().sum(), fastest(run, 0.5)
+        score, seconds = np.asarray(run()).sum(), fastest(run, 0.5)
     return seconds, float(score) / sum(map(len, x))
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,15 +16,10 @@ from ..numerics import weighted_total
 from ..parameters import LONGEST_LOG_STEP, Information, OfLogits, Slot
 from ..statistics import add_up, completed, scaled
 from .labels import evidence
-from .partition import partition
+from .regimes import start_chain
 from .switch import Switch
 
 __all__ = ["Markov"]
-
-# The chance of staying that a start adds, for each restart in turn.
-_STICKINESS = (0.5, 0.9, 0.0)
-# The part of each step that a left-to-right start gives to the states of other times.
-_SOFTENING = 1e-3
 
 
 class Markov(Switch):
@@ -277,44 +271,8 @@ class Markov(Switch):
         edge = getattr(self.moves.slots["probs"], "edge", None)
         return edge is not None and self.n_components > 1 and not (edge != -2).tril(-1).any()
 
-    def _by_time(self, rows: Rows) -> Tensor:
-        """Labels that give each state an equal stretch of each sequence."""
-        lengths = rows.offsets().diff().to(rows.x.device)
-        position = torch.arange(len(rows), device=lengths.device) - self._starts(rows)[
-            0
-        ].repeat_interleave(lengths)
-        states = self.n_components * (2 * position + 1) // (2 * lengths.repeat_interleave(lengths))
-        return evidence(states, self.n_components).T + _SOFTENING / self.n_components
-
     def initialize(self, start: Start, share: Share) -> None:
-        timed = (
-            start.sample.labels is None
-            and self.emissions.centres() is None
-            and self.is_left_to_right()
-        )
-
-        def steps(rows: Rows) -> Rows:
-            return rows.but(step=None, labels=self._by_time(rows) if timed else rows.labels)
-
-        start = replace(
-            start, data=start.data.through(steps, start.data.spread), sample=steps(start.sample)
-        )
-        divided, counts = partition(self, start, share)
-        shares = (counts / counts.sum(-1, keepdim=True)).lerp(
-            torch.ones_like(counts) / self.n_components, 0.1
-        )
-        turn = (
-            torch.arange(self.batch_shape.numel(), device=counts.device)
-            % len(_STICKINESS)
-            * start.varied
-        )
-        stay = counts.new_tensor(_STICKINESS)[turn].view(*self.batch_shape, 1, 1)
-        matrix = shares.unsqueeze(-2) * (1 - stay) + torch.ones_like(shares).diag_embed() * stay
-        if (gate := self.moves.predictors().get("probs")) is not None:
-            gate.start_at(matrix.log(), start.request.slots)
-        elif (slot := self.moves.slots["probs"]) in start.request.slots:
-            slot.assign(matrix)
-        self.emissions.initialize(start.below(self.below, start.request.spread), divided)
+        start_chain(self, start, share)
 
     def centres(self) -> Tensor | None:
         centres = self.emissions.centres()

@@ -19,8 +19,9 @@ __all__ = ["Categorical", "Choice"]
 
 # More categories than this are embedded as random signs, not one-hot.
 _EMBEDDING_SIZE = 16
-# With more than this, looking a score up beats a kernel's product with one-hot columns.
-_MOST_FUSED = 64
+# Above the first, or 8 for each column, a lookup beats a kernel's product with one-hot columns.
+# Up to the second, columns are looked up one by one.
+_MOST_FUSED, _FEW_COLUMNS = 64, 4
 
 
 class Categorical(Columnwise):
@@ -87,7 +88,8 @@ class Categorical(Columnwise):
         return rows.remember((self.token, "cells"), compute)
 
     def fuses(self, rows: Rows) -> bool:
-        suits = bool(self.batch_shape) and not self.conditional and self.n_categories <= _MOST_FUSED
+        most = min(_MOST_FUSED, 8 * self.n_features)
+        suits = bool(self.batch_shape) and not self.conditional and self.n_categories <= most
         return suits and select(rows.x, self.batch_shape.numel(), rows.plan) is not None
 
     def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> FusedLinear | None:
@@ -123,7 +125,11 @@ class Categorical(Columnwise):
         k = self.batch_shape.numel()
         if self.fuses(rows):
             return self.fused_width(rows) + -(-k // 16)
-        return k * self.n_features * (self.n_categories if self.conditional else 1)
+        return (
+            k * self.n_features * self.n_categories
+            if self.conditional
+            else -(-k * self.n_features // 16)
+        )
 
     def log_density(self, rows: Rows) -> Tensor:
         if fused := self.fuse(rows):
@@ -134,6 +140,11 @@ class Categorical(Columnwise):
         )
         if self.conditional:
             return table.gather(-1, cells.expand(*self.batch_shape, -1, -1)).sum(-1) + verdict
+        columns = (
+            table.squeeze(-2).gather(-1, own.expand(*self.batch_shape, -1)) for own in cells.T
+        )
+        if self.n_features <= _FEW_COLUMNS:
+            return sum(columns, verdict)
         return table.squeeze(-2)[..., cells].sum(-1) + verdict
 
     def statistics(self, rows: Rows, shares: Tensor) -> Any:
@@ -143,7 +154,7 @@ class Categorical(Columnwise):
             return fused.sums(shares, rows.plan)
         counts = shares.new_zeros(*self.batch_shape, self.n_features * self.n_categories + 1)
         each = shares[..., None].expand(*shares.shape, self.n_features).flatten(-2)
-        counts.index_add_(-1, self._cells(rows)[0].flatten(), each)
+        counts.scatter_add_(-1, self._cells(rows)[0].flatten().expand_as(each), each)
         return counts[..., :-1].unflatten(-1, (self.n_features, self.n_categories))
 
     def expected_statistics(self, count: Tensor) -> Any:

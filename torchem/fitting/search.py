@@ -64,7 +64,7 @@ class Search:
             [self.sample], float(sample.weights().sum()), len(sample), data.spread, data.length
         )
         self.pass_cost = row_cost * len(sample)
-        whole = len(sample) >= data.n_weighted
+        self.whole = whole = len(sample) >= data.n_weighted
         self.budget = _BUDGET if whole else min(_BUDGET, _BUDGET_PER_COMPONENT * model.n_latent)
         self.budget += _BUDGET_PASSES * row_cost * data.n_weighted
         self.restarts = options.restarts or self._affordable(_MOST_RESTARTS, self.budget / 2)
@@ -150,6 +150,12 @@ class Search:
 
     def run(self, entrant: Model | None) -> None:
         """Leave the best start in the model. The values of an `entrant` compete too."""
+        self._run(entrant)
+        # What a sample never showed may still happen, and no fit could leave its zero.
+        for slot in [] if self.whole else Problem(self.model, self.data).free:
+            slot.write(slot.constraint.softened(slot.read(), 0.5 / len(self.sample)))
+
+    def _run(self, entrant: Model | None) -> None:
         model = self.model
         candidates = self._restarts(afresh=entrant is model)
         if entrant is not None:

@@ -51,6 +51,10 @@ class Constraint:
         """The degrees of freedom, where `fixed` marks structural edges."""
         return int((~fixed).sum())
 
+    def softened(self, raw: Tensor, least: float) -> Tensor:
+        """With no probability or rate below `least`."""
+        return raw
+
 
 class Probability(Constraint):
     """From 0 to 1, stored as a logit."""
@@ -70,6 +74,9 @@ class Probability(Constraint):
 
     def violation(self, value: Tensor) -> str | None:
         return "lie between 0 and 1" if ((value < 0) | (value > 1)).any() else None
+
+    def softened(self, raw: Tensor, least: float) -> Tensor:
+        return raw.clamp(math.log(least), -math.log(least))
 
 
 class Positive(Constraint):
@@ -97,6 +104,9 @@ class Rate(Positive):
 
     def violation(self, value: Tensor) -> str | None:
         return "not be negative" if (value < 0).any() else None
+
+    def softened(self, raw: Tensor, least: float) -> Tensor:
+        return raw.clamp_min(math.log(least))
 
 
 class Angle(Constraint):
@@ -148,6 +158,9 @@ class Simplex(Constraint):
 
     def n_free(self, raw: Tensor, fixed: Tensor) -> int:
         return super().n_free(raw, fixed) - raw.shape[:-1].numel()
+
+    def softened(self, raw: Tensor, least: float) -> Tensor:
+        return self.logs(raw).clamp_min(math.log(least))
 
 
 class Variances(Constraint):
