@@ -1,5 +1,7 @@
 """Maximum likelihood and EM for PyTorch."""
 
+import importlib
+
 from . import functional
 from .composites import HMM, Censored, GaussianMixture, LogNormal, Mixture, Product, Transformed
 from .families import (
@@ -29,6 +31,7 @@ from .fitting import (
     Fit,
     FitWarning,
     GEMTrainer,
+    OnlineEM,
     Options,
     Progress,
     Repair,
@@ -37,6 +40,7 @@ from .fitting import (
     mle,
     q_function,
 )
+from .layers import MixtureHead, MixturePrior
 from .model import Model
 from .parameters import Constraint, Positive, Slot
 from .priors import NormalInverseWishart, Shrinkage
@@ -62,11 +66,14 @@ __all__ = [
     "Laplace",
     "LogNormal",
     "Mixture",
+    "MixtureHead",
+    "MixturePrior",
     "Model",
     "Multinomial",
     "NegativeBinomial",
     "Normal",
     "NormalInverseWishart",
+    "OnlineEM",
     "Options",
     "PointMass",
     "Poisson",
@@ -90,3 +97,10 @@ __all__ = [
     "mle",
     "q_function",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Modules that need an optional library load on first use."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,27 @@
 """Inference on plain tensors, for scores that come from your own network."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .data import sequences_of
+from .families.covariance import STRUCTURES
 from .kernels import Plan, chains
+from .numerics import normalize
+from .statistics import Moments
 
-__all__ = ["Decoding", "Posterior", "forward_backward", "log_likelihood", "viterbi"]
+__all__ = [
+    "Decoding",
+    "Gaussians",
+    "Posterior",
+    "e_step",
+    "forward_backward",
+    "log_likelihood",
+    "m_step",
+    "viterbi",
+]
 
 
 class Posterior(NamedTuple):
@@ -123,3 +136,79 @@ def viterbi(
     if torch.is_grad_enabled() and any(part.requires_grad for part in chain[:3]):
         total = chains.path_scores(chain, path[None]).where(total.isfinite(), total)
     return Decoding(layout.per_sequence(total[0]).to(chain.scores.dtype), layout.restore(path))
+
+
+class Gaussians(NamedTuple):
+    """A mixture's values in `GaussianMixture`'s shapes, after any batch axes."""
+
+    weights: Tensor
+    means: Tensor
+    covariances: Tensor
+
+
+def _structure(covariance_type: str) -> Any:
+    if covariance_type not in STRUCTURES:
+        raise ValueError(
+            f"covariance_type must be one of {list(STRUCTURES)}, not {covariance_type!r}."
+        )
+    return STRUCTURES[covariance_type]
+
+
+def e_step(x: Tensor, values: Gaussians, covariance_type: str = "full") -> tuple[Tensor, Tensor]:
+    """The log-probabilities `(..., n)` and the posterior `(..., n, K)` of rows `(..., n, D)`."""
+    structure, (weights, means, covariances) = (
+        _structure(covariance_type),
+        (v.double() for v in values),
+    )
+    covariances = covariances if structure.ndim else covariances.unsqueeze(-1)
+    if covariance_type.startswith("tied"):
+        covariances = covariances.unsqueeze(-2 - structure.full)
+    z = x.double().mT.unsqueeze(-3) - means.unsqueeze(-1)
+    if structure.full:
+        factor = torch.linalg.cholesky_ex(covariances).L
+        z, scales = (
+            torch.linalg.solve_triangular(factor, z, upper=False),
+            factor.diagonal(dim1=-2, dim2=-1),
+        )
+    else:
+        scales = covariances.sqrt()
+        z = z / scales.unsqueeze(-1)
+    offset = weights.clamp_min(1e-300).log() - x.shape[-1] * (
+        scales.log().mean(-1) + math.log(2 * math.pi) / 2
+    )
+    log_probs, posterior = normalize(offset.unsqueeze(-1) - z.square().sum(-2) / 2)
+    return log_probs.to(x.dtype), posterior.mT.to(x.dtype)
+
+
+def m_step(
+    x: Tensor, posterior: Tensor, covariance_type: str = "full", *, pseudo_count: float = 1e-3
+) -> Gaussians:
+    """The values that maximise Q for rows `(..., n, D)`, differentiable in both arguments.
+
+    Each component also gets `pseudo_count` rows with the pooled variances, which keeps an empty
+    one, and its gradients, finite. With `e_step`, it unrolls EM.
+
+    >>> x, posterior = torch.tensor([[0.0], [2.0], [9.0]]), torch.eye(2)[[0, 0, 1]]
+    >>> m_step(x, posterior, pseudo_count=0).means
+    tensor([[1.],
+            [9.]])
+    """
+    structure, rows, shares = _structure(covariance_type), x.double(), posterior.double().mT
+    counts = shares.sum(-1, keepdim=True)
+    total, overall = counts.sum(-2, keepdim=True), rows.mean(-2, keepdim=True)
+    # The pull to the overall mean is far weaker, since that may lie many deviations away.
+    means = overall + shares @ (rows - overall) / (counts + pseudo_count**3)
+    moments = Moments.of(rows.mT.unsqueeze(-3) - means.unsqueeze(-1), shares, means, structure.full)
+    pooled = moments.squares.sum(-2, keepdim=True) / total
+    cushion = pseudo_count * (pooled + 1e-12 * rows.var(-2, correction=0, keepdim=True) + 1e-30)
+    scatter, sizes = (
+        moments.second + (cushion.diag_embed() if structure.full else cushion),
+        counts + pseudo_count,
+    )
+    if covariance_type.startswith("tied"):
+        scatter, sizes = scatter.sum(-2 - structure.full), sizes.sum(-2)
+    covariances = scatter / (sizes.unsqueeze(-1) if structure.full else sizes)
+    covariances = covariances if structure.ndim else covariances.mean(-1)
+    return Gaussians(
+        *(value.to(x.dtype) for value in ((counts / total)[..., 0], means, covariances))
+    )

@@ -109,6 +109,8 @@ class Hooks(nn.Module):
     is_leaf = False
     # Whether its rows are the steps of sequences.
     sequential = False
+    # Whether its hooks may branch on the data's values.
+    branches = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -259,6 +261,10 @@ class Hooks(nn.Module):
 
     def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
         """A kernel for a mixture over the last batch axis, if one serves these rows."""
+        return None
+
+    def compiled_log_sum(self, rows: Rows, log_weights: Callable[[], Tensor]) -> Tensor | None:
+        """That kernel's log-density as an operator, under `torch.compile`."""
         return None
 
     def fuses(self, rows: Rows) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from . import grouped
 from .data import (
     SPREAD_ROWS,
     Batch,
@@ -27,6 +28,7 @@ from .data import (
 from .exported import Exported
 from .hooks import Hooks, Request, Start
 from .kernels import Plan
+from .numerics import may_hold, weighted_total
 from .parameters import Slot, as_value
 from .statistics import Statistics, add_up, completed
 
@@ -72,10 +74,16 @@ class Model(Hooks):
         sample_weight: Any = None,
         given: Any = None,
         labels: Any = None,
+        groups: Any = None,
         backend: str = "auto",
     ) -> Tensor:
-        """The log-probability of each row times its weight, `(*rows, *batch_shape)`."""
-        rows, shape = self.read(x, backend, sample_weight=sample_weight, given=given, labels=labels)
+        """The log-probability of each row times its weight, `(*rows, *batch_shape)`.
+
+        With `groups`, each row meets only its own model, and results have no batch axes.
+        """
+        rows, shape = self.read(
+            x, backend, sample_weight=sample_weight, given=given, labels=labels, groups=groups
+        )
         scores = self.per_row(self.log_density, rows)
         if rows.weight is not None:
             scores = scores.where(rows.weight != 0, 0.0) * rows.weight
@@ -112,14 +120,15 @@ class Model(Hooks):
         the forward pass.
         """
         rows, shape = self.read(x, "auto", **aligned)
-        rows.plan.gaps, batch = True, self.batch_shape
+        rows.plan.gaps = True
+        return self.present(self.per_row(self._filled, rows.but(weight=None)), shape)
 
-        def filled(chunk: Rows) -> Tensor:
+    def _filled(self, rows: Rows) -> Tensor:
+        batch, parts = self.batch_shape, []
+        for chunk in rows.chunks(self.n_latent * batch.numel() * self.n_features):
             guess = self.fill(chunk, chunk.weights().expand(*batch, -1), len(batch))
-            return guess.where(chunk.x.isnan(), chunk.x).mT
-
-        chunks = rows.chunks(max(self.width(rows), self.n_latent * batch.numel() * self.n_features))
-        return self.present(torch.cat([filled(chunk) for chunk in chunks], -1), shape)
+            parts.append(guess.where(chunk.x.isnan(), chunk.x).mT)
+        return torch.cat(parts, -1)
 
     def expectation(self, given: Any = None) -> Tensor:
         """`impute` with nothing observed: the mean, or a regression's prediction for each row."""
@@ -173,11 +182,17 @@ class Model(Hooks):
     ) -> Statistics:
         """The expected sufficient statistics of one batch, with the forward pass's keywords."""
         rows = self.read_batch(with_aligned(x, **aligned), fields, backend)
-        log_likelihood, sums = self.expect_all([rows])
+        return self.summarize(rows, self.expect_all([rows]))
+
+    def summarize(
+        self, rows: Rows, expected: tuple[Tensor, Any], spread: Tensor | None = None
+    ) -> Statistics:
+        """The result of `expect` with the rows' weight and, unless they are known, their units."""
+        log_likelihood, sums = expected
         n = log_likelihood.new_full((), len(rows)) if rows.weight is None else rows.weight.sum()
         if rows.weight is not None:
             n = n.where((rows.weight >= 0).all(), torch.nan)  # m_step refuses it
-        spread = column_spread(rows, self.measured)
+        spread = column_spread(rows, self.measured) if spread is None else spread
         return Statistics(log_likelihood, n, (n / spread).where(spread > 0, 0.0), sums)
 
     @torch.no_grad()
@@ -280,6 +295,15 @@ class Model(Hooks):
     @property
     def measures_information(self) -> bool:
         return any(family.measures_information for family in self.families())
+
+    @property
+    def reads_values(self) -> bool:
+        """Whether its work depends on the data's values, so that `torch.vmap` cannot map it."""
+        return any(
+            m.branches or getattr(m, "missing", False)
+            for m in self.modules()
+            if isinstance(m, Model)
+        )
 
     @property
     def n_parameters(self) -> int:
@@ -393,16 +417,23 @@ class Model(Hooks):
         """`intake`, on the model's device."""
         batch, shape = self.intake(x if self.is_one_batch(x) else as_tensor(x), **aligned)
         if check:
-            check_fields(self, batch.given, batch.labels)
+            check_fields(self, batch.given, batch.labels, batch.groups)
         return self._prepare(batch, backend), shape
 
     def read_batch(self, batch: Any, fields: Fields = None, backend: str = "auto") -> Rows:
         """One batch in any of its forms, as `Rows`."""
         unpacked = unpack(batch, fields, self)
-        check_fields(self, unpacked.given, unpacked.labels)
+        check_fields(self, unpacked.given, unpacked.labels, unpacked.groups)
         return self._prepare(unpacked, backend)
 
-    def per_row(self, hook: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
+    def per_row(self, hook: Any, rows: Rows) -> Tensor:
+        """A function of rows, chunk by chunk. With groups, it must be a method of the model."""
+        if rows.groups is not None:
+            return grouped.per_row(
+                self, lambda one, own: one.per_row(getattr(one, hook.__name__), own), rows
+            )
+        if torch.compiler.is_compiling():  # it fuses the temporaries away, and sizes may vary
+            return hook(rows)
         parts = [hook(chunk) for chunk in self.chunks([rows])]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
@@ -416,16 +447,29 @@ class Model(Hooks):
     def chunks(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
         """The rows in pieces whose temporaries are of bounded size."""
         for rows in blocks:
-            yield from rows.chunks(self.width(rows))
+            yield from rows.chunks(self.width(rows) if rows.groups is None else 0)
 
     def expect_all(self, blocks: Iterable[Rows]) -> tuple[Tensor, Any]:
         """`expect` added over all rows."""
-        return add_up(self.expect(rows, rows.weight) for rows in self.chunks(blocks))
+        return add_up(map(self._expect, self.chunks(blocks)))
+
+    def _expect(self, rows: Rows) -> tuple[Tensor, Any]:
+        if rows.groups is None:
+            return self.expect(rows, rows.weight)
+        return grouped.totals(self, lambda one, own: one.expect_all([own]), rows)
+
+    def total(self, rows: Rows) -> Tensor:
+        """The weighted log-likelihood, `(*batch_shape,)`, in float64."""
+        if rows.groups is not None:
+            return grouped.totals(self, Model.total, rows)
+        return add_up(
+            weighted_total(self.log_density(one), one.weight) for one in self.chunks([rows])
+        )
 
     def points(self, rows: Rows) -> Rows:
         """The rows in `embed`'s space, with a few covariates, and with means in the gaps."""
         x, given = self.embed(rows.x), rows.given
-        if not x.sum().isfinite():
+        if may_hold(~x.sum().isfinite()):
             x = x.nan_to_num(torch.nan, torch.nan, torch.nan)
             x = x.where(x == x, x.nanmean(0).nan_to_num(0.0))
         if given is not None and given[:1].numel() <= _EMBEDDED_COVARIATES:

@@ -22,8 +22,8 @@ from . import composites as modules
 from .families.covariance import STRUCTURES
 from .fitting import Fit, FitWarning, Options, Progress
 from .fitting.driver import run
-from .fitting.gem import FORGETTING
 from .fitting.methods import accelerated_em
+from .fitting.online import FORGETTING
 from .fitting.problem import Problem, Step
 from .hooks import Request
 from .statistics import Moments

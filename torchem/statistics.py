@@ -13,7 +13,25 @@ from torch import Tensor
 
 from .numerics import finite
 
-__all__ = ["Bordered", "Moments", "Statistics", "add_up", "completed", "scaled"]
+__all__ = [
+    "Bordered",
+    "Moments",
+    "Statistics",
+    "add_up",
+    "added_by_owner",
+    "all_reduce",
+    "completed",
+    "scaled",
+    "tensors_of",
+    "with_tensors",
+]
+
+
+def _times(leaf: Any, factor: float | Tensor) -> Any:
+    """A factor with axes has one number for each model."""
+    if isinstance(leaf, Tensor) and isinstance(factor, Tensor):
+        factor = factor.view(factor.shape + (1,) * (leaf.ndim - factor.ndim))
+    return leaf * factor
 
 
 @dataclass(slots=True)
@@ -68,13 +86,9 @@ class Moments:
         return Moments(origin, count, a.first + b.first, a.second + b.second)
 
     def __mul__(self, factor: float | Tensor) -> Moments:
-        return Moments(self.origin, self.count * factor, self.first * factor, self.second * factor)
-
-    def reduced(self, total: Callable[[Tensor], Tensor]) -> Moments:
-        """The sum over ranks, where `total` adds one tensor over them."""
-        count = self.count[..., None]
-        shared = self.about(finite(total(count * self.origin) / total(count)))
-        return Moments(shared.origin, *map(total, (shared.count, shared.first, shared.second)))
+        return Moments(
+            self.origin, *(_times(t, factor) for t in (self.count, self.first, self.second))
+        )
 
     def mean(self) -> Tensor:
         """The origin where the count is 0."""
@@ -119,18 +133,93 @@ class Bordered:
         return Bordered(inputs, outputs, a + b)
 
     def __mul__(self, factor: float | Tensor) -> Bordered:
-        return Bordered(self.inputs * factor, self.outputs * factor, self.cross * factor)
-
-    def reduced(self, total: Callable[[Tensor], Tensor]) -> Bordered:
-        inputs, outputs = self.inputs.reduced(total), self.outputs.reduced(total)
-        return Bordered(inputs, outputs, total(self.about(inputs.origin, outputs.origin).cross))
+        return Bordered(self.inputs * factor, self.outputs * factor, _times(self.cross, factor))
 
 
 def _combine(function: Callable[..., Any], *trees: Any) -> Any:
     """Apply `function` to the matching leaves (tensors or `Moments`) of nested tuples."""
+    if isinstance(trees[0], Statistics):
+        return Statistics(*_combine(function, *(tree._tree() for tree in trees)))
     if isinstance(trees[0], tuple):
         return tuple(_combine(function, *branches) for branches in zip(*trees, strict=True))
     return function(*trees)
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return _combine(
+        lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf.map(function), tree
+    )
+
+
+def tensors_of(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _map_tensors(lambda tensor: (found.append(tensor), tensor)[1], tree)  # type: ignore[func-returns-value]
+    return found
+
+
+def with_tensors(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    """A tree of the same form, from tensors in the order of `tensors_of`."""
+    remaining = iter(tensors)
+    return _map_tensors(lambda _: next(remaining), tree)
+
+
+def _moments_of(tree: Any) -> list[Moments]:
+    found: list[Moments] = []
+    _about(tree, lambda moments: (found.append(moments), moments.origin)[1], move=False)  # type: ignore[func-returns-value]
+    return found
+
+
+def _about(tree: Any, origin_for: Callable[[Moments], Tensor], move: bool = True) -> Any:
+    def moved(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf
+        parts = (leaf.inputs, leaf.outputs) if isinstance(leaf, Bordered) else (leaf,)
+        origins = [origin_for(part) for part in parts]
+        return leaf.about(*origins) if move else leaf
+
+    return _combine(moved, tree)
+
+
+def _placed_at(tree: Any, origins: list[Tensor]) -> Any:
+    """Put back origins that were added along with the sums."""
+    for moments, origin in zip(_moments_of(tree), origins):
+        moments.origin = origin
+    return tree
+
+
+def added_by_owner(tree: Any, owner: Tensor, first: Tensor) -> Any:
+    """Add along the first axis. Entry i goes to `owner[i]`, whose first entry is in `first`."""
+    origins = [moments.origin[first] for moments in _moments_of(tree)]
+    tree = _about(tree, lambda moments: moments.origin[first[owner]])
+    return _placed_at(
+        _map_tensors(lambda t: t.new_zeros(len(first), *t.shape[1:]).index_add(0, owner, t), tree),
+        origins,
+    )
+
+
+def all_reduce(tree: Any, group: Any, origins: list[Tensor] | None = None) -> Any:
+    """The sum over ranks. Moments need a common origin, which takes a second all-reduce.
+
+    A list of `origins` spares that after its first use, by holding the last sum's means.
+    """
+
+    def total(tree: Any) -> Any:
+        tensors = tensors_of(tree)
+        flat = torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+        torch.distributed.all_reduce(flat, group=group)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return with_tensors(
+            tree, (part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors))
+        )
+
+    origins = [] if origins is None else origins
+    if not origins and (own := _moments_of(tree)):
+        sums = total(tuple((m.count[..., None] * m.mean(), m.count[..., None]) for m in own))
+        origins += [finite(first / count) for first, count in sums]
+    remaining = iter(origins)
+    tree = _placed_at(total(_about(tree, lambda _: next(remaining))), origins)
+    origins[:] = [moments.mean() for moments in _moments_of(tree)]
+    return tree
 
 
 def completed(expected: Any, seen: Any) -> Any:
@@ -139,7 +228,7 @@ def completed(expected: Any, seen: Any) -> Any:
 
 
 def scaled(tree: Any, factor: float | Tensor) -> Any:
-    return _combine(lambda leaf: leaf * factor, tree)
+    return _combine(lambda leaf: _times(leaf, factor), tree)
 
 
 def add_up(trees: Iterable[Any]) -> Any:
@@ -201,13 +290,11 @@ class Statistics:
 
     def all_reduce(self, process_group: Any = None) -> Statistics:
         """The sum over the ranks of a `torch.distributed` group, the same on each."""
+        return all_reduce(self, process_group)
 
-        def total(tensor: Tensor) -> Tensor:
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-            torch.distributed.all_reduce(tensor, group=process_group)
-            return tensor
+    def tensors(self) -> list[Tensor]:
+        return tensors_of(self)
 
-        def reduce(leaf: Any) -> Any:
-            return total(leaf) if isinstance(leaf, Tensor) else leaf.reduced(total)
-
-        return Statistics(*_combine(reduce, self._tree()))
+    def with_tensors(self, tensors: Iterable[Tensor]) -> Statistics:
+        """Others of the same form and on the same device."""
+        return with_tensors(self, (tensor.to(self.n.device) for tensor in tensors))

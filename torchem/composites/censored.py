@@ -28,6 +28,8 @@ class Censored(Composite):
     tensor([-6.])
     """
 
+    branches = True
+
     def __init__(
         self,
         base: Model,

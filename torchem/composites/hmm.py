@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import grouped
 from ..data import Batch, Layout, Rows, Tally, as_tensor, check_fields, is_listed, sequences_of
 from ..families.arguments import Shape, resolve_size
 from ..families.categorical import Choice
@@ -115,7 +116,10 @@ class HMM(Markov):
     def forward(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Tensor:
         """The log-probability of each sequence times its weight, `(B, *batch_shape)`; or no B."""
         rows, layout = self.read(x, backend, **aligned)
-        scores = self.per_row(self.sequence_scores, rows)
+        if rows.groups is None:
+            scores = self.per_row(self.sequence_scores, rows)
+        else:
+            scores = self.per_row(self.log_density, rows)[self._starts(rows)[0]]
         if rows.weight is not None:
             weight = rows.weight[self._starts(rows)[0]]
             scores = scores.where(weight != 0, 0.0) * weight
@@ -293,6 +297,8 @@ class HMM(Markov):
 
     def _infer(self, function: Callable[[chains.Chain, Plan], Any], rows: Rows) -> Tensor:
         """The second result of a function whose first, the log-likelihood, must be finite."""
+        if rows.groups is not None:
+            return grouped.per_row(self, lambda one, own: one._infer(function, own), rows)
         before = Tally()
 
         def of_chunk(chunk: Rows) -> Tensor:

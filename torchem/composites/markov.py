@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import grouped
 from ..data import Data, Rows
 from ..families.categorical import Choice
 from ..families.transitions import Transitions, log_stationary, occupancy
@@ -25,7 +26,7 @@ __all__ = ["Markov"]
 class Markov(Switch):
     """Rows are steps. A sequence's log-density is that of its first row, and the others have 0."""
 
-    sequential = True
+    sequential = branches = True
     emissions: Any
     entry: Choice | None
     moves: Transitions
@@ -258,11 +259,14 @@ class Markov(Switch):
         return result | {slot: OfLogits(moving * counts.unsqueeze(-1) * slot(), LONGEST_LOG_STEP)}
 
     def diagnose(self, count: Tensor, data: Data) -> list[Finding]:
-        counts = add_up(
-            self._unflatten(chains.smooth(self.chain(rows), rows.plan).states).double()
-            @ rows.weights()
-            for rows in self.chunks(data)
-        )
+        def visits(hmm: Any, rows: Rows) -> Tensor:
+            if rows.groups is not None:
+                return grouped.totals(hmm, visits, rows)
+            return add_up(
+                hmm.responsibilities(one).double() @ one.weights() for one in hmm.chunks([rows])
+            )
+
+        counts = data.ranks.total(add_up(visits(self, rows) for rows in data))
         return self._findings(self.moves.find()[0], count, counts, data)
 
     # The start.

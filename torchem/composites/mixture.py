@@ -10,9 +10,9 @@ from ..data import Data, Rows
 from ..families.arguments import Shape
 from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
-from ..kernels import Fused, Plan
+from ..kernels import Fused, Plan, is_traced
 from ..model import Model
-from ..numerics import log_sum_exp, normalize, weighted_total
+from ..numerics import finite, log_sum_exp, normalize, weighted_total
 from ..parameters import Device, Information, Slot
 from ..statistics import add_up
 from .labels import evidence
@@ -85,19 +85,18 @@ class Mixture(Switch):
     def predict(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Tensor:
         """The most probable component for each row, `(*rows, *batch_shape)`."""
         rows, shape = self.read(x, backend, **aligned)
-
-        def most_probable(chunk: Rows) -> Tensor:
-            fused = self._fuse(chunk)
-            peak, labels = fused.nearest() if fused else self.joint(chunk).max(-2)
-            return labels.where(peak > -torch.inf, -1)
-
-        labels = self.per_row(most_probable, rows)
-        if labels.numel() and labels.min() < 0:
+        labels = self.per_row(self._most_probable, rows)
+        if not is_traced() and labels.numel() and labels.min() < 0:
             raise ValueError(
                 f"Row {int((labels < 0).nonzero()[0, -1])} has no most probable component: it "
                 "holds NaN or inf, or has probability 0 under all of them. Drop or mend that row."
             )
         return self.present(labels, shape)
+
+    def _most_probable(self, rows: Rows) -> Tensor:
+        fused = self._fuse(rows)
+        peak, labels = fused.nearest() if fused else self.joint(rows).max(-2)
+        return labels.where(peak > -torch.inf, -1)
 
     # The tree.
 
@@ -155,6 +154,9 @@ class Mixture(Switch):
         return max(self.components.width(rows), -(-k // 4))
 
     def log_density(self, rows: Rows) -> Tensor:
+        if torch.compiler.is_compiling() and rows.labels is None and not self.conditional:
+            result = self.components.compiled_log_sum(rows, self.log_weights)
+            return log_sum_exp(self.joint(rows)) if result is None else result
         fused = self._fuse(rows)
         return fused.log_sum() if fused else log_sum_exp(self.joint(rows))
 
@@ -264,7 +266,8 @@ class Mixture(Switch):
         slot, counts = self.mixing.find()[0], self._counts(count)
         if slot not in self.mixing.closed_form_slots() or self.mixing.priors:
             # The weights then say little of what the components hold.
-            counts = count.unsqueeze(-1) * self.expect_all(data)[1][0].squeeze(-2) / data.n
+            shares = data.ranks.total(self.expect_all(data)[1][0]).squeeze(-2)
+            counts = count.unsqueeze(-1) * finite(shares / shares.sum(-1, keepdim=True))
         return self._findings(slot, count, counts, data)
 
     # The start.

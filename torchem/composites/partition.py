@@ -35,9 +35,8 @@ def _anchored(mixture: Any, start: Start, centres: Tensor, metric: Metric) -> Te
         return shares.sum(1), shares @ mixture.points(rows).x.double()
 
     width = mixture.n_components + centres.shape[-1]
-    count, total = add_up(
-        sums(start.view(rows)) for block in start.data for rows in block.chunks(width)
-    )
+    pieces = (rows for block in start.data for rows in block.chunks(width))
+    count, total = start.data.ranks.total(add_up(sums(start.view(rows)) for rows in pieces))
     labelled = count > 0
     means = total[labelled] / count[labelled, None]
     if labelled.all():

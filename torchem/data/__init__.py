@@ -1,7 +1,7 @@
 """From data as users hold it to checked blocks of rows."""
 
 from .arrays import as_array, as_tensor, to_tensor
-from .batches import Batch, Fields, unpack
+from .batches import FIELD_NAMES, Batch, Fields, batches_of, named_fields, unpack
 from .checks import check_fields
 from .dataset import Dataset
 from .rows import Data, Rows, Tally, spaced_positions
@@ -10,6 +10,7 @@ from .source import Source
 from .spread import SPREAD_ROWS, column_spread
 
 __all__ = [
+    "FIELD_NAMES",
     "SPREAD_ROWS",
     "Batch",
     "Data",
@@ -21,9 +22,11 @@ __all__ = [
     "Tally",
     "as_array",
     "as_tensor",
+    "batches_of",
     "check_fields",
     "column_spread",
     "is_listed",
+    "named_fields",
     "sequences_of",
     "spaced_positions",
     "to_tensor",

@@ -1,6 +1,7 @@
 """Tensors, arrays, lists and DataFrames as numbers of the right shape."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,10 @@ def to_tensor(array: Array) -> Tensor:
     kind, size = array.dtype.kind, array.dtype.itemsize
     # torch has little arithmetic for the wide unsigned types, and no long double.
     dtype = np.float64 if size > 8 or (kind == "u" and size > 1) else array.dtype.newbyteorder("=")
-    array = np.require(array, dtype, ["C", "W", "A"])
+    array = np.require(array, dtype, ["C", "A"])
+    if not array.flags.writeable:  # torch has no read-only tensors, but data is never written to
+        interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
     # NumPy calls an axis of size one contiguous whatever its stride.
     return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
 
@@ -80,6 +84,6 @@ def as_aligned(value: Any, name: str, row_shape: tuple[int, ...], most_axes: int
     if shape[: len(row_shape)] != row_shape or len(own) > most_axes:
         raise ValueError(
             f"{name} has shape {shape}, but the rows of x have shape {row_shape}. Give one "
-            f"{'entry' if most_axes else 'weight'} a row."
+            f"{'weight' if name == 'sample_weight' else 'entry'} a row."
         )
     return array.reshape(math.prod(row_shape), *own)

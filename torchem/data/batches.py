@@ -13,12 +13,12 @@ from ..kernels import Plan
 from .arrays import as_aligned, as_array, as_rows, to_tensor
 from .rows import Rows
 
-__all__ = ["Batch", "Fields", "Intake", "batches_of", "unpack"]
+__all__ = ["FIELD_NAMES", "Batch", "Fields", "Intake", "batches_of", "named_fields", "unpack"]
 
 Fields = Sequence[str | None] | None
 # The most axes that each field has beyond those of the rows.
-_OWN_AXES = {"sample_weight": 0, "given": 8, "labels": 1}
-_NAMES = ("x", *_OWN_AXES, "lengths")
+_OWN_AXES = {"sample_weight": 0, "given": 8, "labels": 1, "groups": 0}
+FIELD_NAMES = ("x", *_OWN_AXES, "lengths")
 
 
 class Batch(NamedTuple):
@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     weight: Any
     given: Any
     labels: Any
+    groups: Any
     step: Any = None
 
     @staticmethod
@@ -53,9 +54,9 @@ class Batch(NamedTuple):
         return Batch(*(None if array is None else function(array) for array in self))
 
     def on(self, device: torch.device, plan: Plan) -> Rows:
-        x, weight, given, labels, step = self.map(lambda array: to_tensor(array).to(device))
+        x, weight, given, labels, *others = self.map(lambda array: to_tensor(array).to(device))
         weight, labels = (None if t is None else t.double() for t in (weight, labels))
-        return Rows(x, weight, plan, given, labels, step)
+        return Rows(x, weight, plan, given, labels, *others)
 
 
 class Intake(Protocol):
@@ -111,10 +112,7 @@ def _are_fields(data: Sequence[Any]) -> bool:
     return bool(data) and hasattr(data[0], "shape")
 
 
-def unpack(batch: Any, fields: Fields, model: Intake) -> Batch:
-    """One batch in any of its forms."""
-    if isinstance(batch, Batch):
-        return batch
+def named_fields(batch: Any, fields: Fields, model: Intake) -> Mapping[str, Any]:
     if not fields and model.is_one_batch(batch):
         batch = {"x": batch}
     elif isinstance(batch, list | tuple) and (
@@ -129,8 +127,18 @@ def unpack(batch: Any, fields: Fields, model: Intake) -> Batch:
         batch = {name: value for name, value in zip(names, batch) if name is not None}
     elif not isinstance(batch, Mapping):
         batch = {"x": batch}
-    if "x" not in batch or not set(batch) <= set(_NAMES):
-        raise ValueError(f"A batch has the fields {list(batch)}; it needs 'x' and takes {_NAMES}.")
+    return batch
+
+
+def unpack(batch: Any, fields: Fields, model: Intake) -> Batch:
+    """One batch in any of its forms."""
+    if isinstance(batch, Batch):
+        return batch
+    batch = named_fields(batch, fields, model)
+    if "x" not in batch or not set(batch) <= set(FIELD_NAMES):
+        raise ValueError(
+            f"A batch has the fields {list(batch)}; it needs 'x' and takes {FIELD_NAMES}."
+        )
     x = batch["x"] if model.is_one_batch(batch["x"]) else as_array(batch["x"])
     if getattr(x, "shape", None) == (0,):
         x = x.reshape(0, model.n_features)

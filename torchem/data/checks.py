@@ -1,5 +1,6 @@
 """Refuse data that a model cannot be fitted to, naming the row and the column."""
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from .batches import Batch
 from .rows import Tally
 from .source import Source
 
-__all__ = ["Census", "Reader", "check_fields", "take_census"]
+__all__ = ["Census", "Reader", "check_fields", "refuse_faults", "take_census"]
 
 
 class Reader(Protocol):
@@ -17,6 +18,7 @@ class Reader(Protocol):
 
     conditional: bool
     n_labels: int
+    batch_shape: torch.Size
 
     def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None: ...
 
@@ -26,7 +28,10 @@ class Reader(Protocol):
 
 
 class Census(NamedTuple):
-    """The rows, those of positive weight, their weight, and the dtype and device that suit them."""
+    """The rows, those of positive weight, their weight, and the dtype and device that suit them.
+
+    `counts` is each group's weight, and `unseen` marks the columns that are NaN throughout.
+    """
 
     n_rows: int
     n_weighted: int
@@ -34,9 +39,29 @@ class Census(NamedTuple):
     n_sequences: int
     dtype: torch.dtype
     device: torch.device
+    counts: Any
+    unseen: Any
+
+    @staticmethod
+    def of_all(parts: list["Census"], whole: bool) -> "Census":
+        """Of the ranks' shards. `whole` is False for one batch of many."""
+        if not (parts := [part for part in parts if part.n_rows]):
+            raise ValueError("The data has no rows. A fit needs at least one.")
+        *sums, dtypes, devices, counts, unseen = zip(*parts)
+        if not sum(sums[1]):
+            raise ValueError("Every sample_weight is zero. Give some rows a positive weight.")
+        if whole and (never := torch.stack(unseen).all(0)).any():
+            raise ValueError(
+                f"Column {int(never.nonzero()[0])} of x is NaN in every row, so nothing can be "
+                "learned of it. Drop that column."
+            )
+        dtype, grouped = functools.reduce(torch.promote_types, dtypes), counts[0] is not None
+        return Census._make(
+            [*map(sum, sums), dtype, devices[0], sum(counts) if grouped else None, None]
+        )
 
 
-def check_fields(model: Reader, given: Any, labels: Any) -> None:
+def check_fields(model: Reader, given: Any, labels: Any, groups: Any = None) -> None:
     """Refuse covariates or labels that the model would ignore, or lacks."""
     if given is None and model.conditional:
         raise ValueError("The model has a module in place of a value, so it needs given=.")
@@ -45,6 +70,8 @@ def check_fields(model: Reader, given: Any, labels: Any) -> None:
             "given= would be ignored, since no value of the model depends on it. Put a module in "
             "place of a value, as in Normal(mean=nn.Linear(3, 1))."
         )
+    if groups is not None and not model.batch_shape:
+        raise ValueError("groups= sends each row to one model of a batch: give batch_shape=.")
     if labels is not None and not model.n_labels:
         raise ValueError("labels= names components, but the model is not a mixture.")
     if labels is not None and labels.ndim > 1 and labels.shape[1] != model.n_labels:
@@ -62,7 +89,7 @@ def _not_finite(values: Tensor) -> Tensor | None:
 
 def _faults(model: Reader, piece: Batch) -> Any:
     """Each field's name, values, bad entries and remedy."""
-    x, weight, given, labels, _ = piece
+    x, weight, given, labels, groups, _ = piece
     if (bad := _not_finite(x)) is not None:
         remedy = "Drop that row, fill in a finite value, or for NaN pass missing=True to the model."
         yield "x", x, bad & ~model.tolerates(x), remedy
@@ -73,6 +100,14 @@ def _faults(model: Reader, piece: Batch) -> Any:
         yield "sample_weight", weight, ~(weight.isfinite() & (weight >= 0)), remedy
     if given is not None and (bad := _not_finite(given)) is not None:
         yield "given", given, bad, "Covariates are not modelled: drop that row, or fill it in."
+    if groups is not None:
+        last = model.batch_shape.numel() - 1
+        yield (
+            "groups",
+            groups,
+            groups != groups.long().clamp(0, last),
+            f"The batch has models 0 to {last}.",
+        )
     if labels is not None and (labels := labels.double()).ndim > 1:
         bad = ~(labels.isfinite() & (labels >= 0)) | (labels.sum(1, keepdim=True) == 0)
         yield "labels", labels, bad, "Soft labels are not negative, and not all 0 in a row."
@@ -88,23 +123,27 @@ def _suited(x: Tensor) -> torch.dtype:
     return torch.get_default_dtype() if exact else torch.float64
 
 
-def take_census(source: Source, model: Reader, whole: bool) -> Census:
-    """Count the rows and refuse bad ones. `whole` is False for one batch of many."""
-    tally, n_weighted, n = Tally(), 0, 0.0
+def refuse_faults(source: Source, model: Reader, piece: Batch, before: Tally) -> None:
+    for name, values, bad, remedy in _faults(model, piece):
+        if bad.any():
+            raise ValueError(f"{source.locate(values, bad, before, piece.step, name)}. {remedy}")
+
+
+def take_census(source: Source, model: Reader) -> Census:
+    """Count the rows and refuse bad ones."""
+    tally, n_weighted, n, counts = Tally(), 0, 0.0, None
     dtype, device, forms = torch.float32, torch.device("cpu"), set()
     unseen: Any = True
     for piece in source.pieces():
-        x, weight, given, labels, step = piece
-        check_fields(model, given, labels)
-        forms.add(tuple(None if t is None else tuple(t.shape[1:]) for t in (given, labels)))
+        x, weight, given, labels, groups, step = piece
+        check_fields(model, given, labels, groups)
+        forms.add(tuple(None if t is None else tuple(t.shape[1:]) for t in (given, labels, groups)))
         if len(forms) > 1:
             raise ValueError(
-                f"From {tally.name(0, step)}, given or labels has another shape, or is absent. "
-                "Give every batch the same fields, with -1 for unknown labels."
+                f"From {tally.name(0, step)}, a field has another shape, or is absent. Give every "
+                "batch the same fields, with -1 for unknown labels."
             )
-        for name, values, bad, remedy in _faults(model, piece):
-            if bad.any():
-                raise ValueError(f"{source.locate(values, bad, tally, step, name)}. {remedy}")
+        refuse_faults(source, model, piece, tally)
         dtype, device = torch.promote_types(dtype, _suited(x)), x.device
         if unseen is True or unseen.any():
             gaps = x[:1].isnan().cpu()
@@ -112,13 +151,8 @@ def take_census(source: Source, model: Reader, whole: bool) -> Census:
         tally.add(len(x), step)
         n_weighted += len(x) if weight is None else int(weight.count_nonzero())
         n += len(x) if weight is None else float(weight.double().sum())
-    if not tally.rows:
-        raise ValueError("The data has no rows. A fit needs at least one.")
-    if not n_weighted:
-        raise ValueError("Every sample_weight is zero. Give some rows a positive weight.")
-    if whole and unseen.any():
-        raise ValueError(
-            f"Column {int(unseen.nonzero()[0])} of x is NaN in every row, so nothing can be "
-            "learned of it. Drop that column."
-        )
-    return Census(tally.rows, n_weighted, n, tally.sequences, dtype, device)
+        if groups is not None:
+            weights = None if weight is None else weight.double().cpu()
+            own = groups.long().cpu().bincount(weights, model.batch_shape.numel()).double()
+            counts = own.view(model.batch_shape) + (0 if counts is None else counts)
+    return Census(tally.rows, n_weighted, n, tally.sequences, dtype, device, counts, unseen)

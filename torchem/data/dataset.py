@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from ..kernels import Plan
+from ..ranks import Ranks
 from .arrays import Array, to_tensor
 from .batches import Batch
-from .checks import Reader, take_census
-from .rows import Data, Rows, stretches
+from .checks import Census, Reader, refuse_faults, take_census
+from .rows import Data, Rows, Tally, stretches
 from .source import COPIED_NUMBERS, Source
 from .spread import SPREAD_ROWS, column_spread
+from .staging import staged
 
 __all__ = ["Dataset"]
 
@@ -36,15 +39,26 @@ class Dataset(Data):
         placement: tuple[torch.dtype, torch.device] | None,
         plan: Plan,
         whole: bool = True,
+        ranks: Ranks = Ranks(),  # noqa: B008 (frozen)
     ) -> None:
-        self.source, self.plan = source, plan
+        self.source, self.model, self.plan, self.ranks = source, model, plan, ranks
         self._kept: list[Rows] | None = None
-        census = take_census(source, model, whole)
-        self.n_rows, self.n_weighted, self.n = census[:3]
+        with ranks.together():
+            own = take_census(source, model)
+        shards = ranks.gather(own)
+        census, self.n_rows = Census.of_all(shards, whole), own.n_rows
+        self.n_weighted, self.n = census.n_weighted, census.n
         self.length = census.n_rows / (census.n_sequences or census.n_rows)
-        self.dtype, self.device = placement or (census.dtype, census.device)
-        self._keep_if_cheap()
+        self._before = sum(shard.n_weighted for shard in shards[: ranks.rank])
+        # A rank with no rows cannot follow them to a device, so it takes its own of that kind.
+        device = own.device if own.n_rows else torch.device(census.device.type)
+        self.dtype, self.device = placement or (census.dtype, device)
+        self.counts = None if census.counts is None else census.counts.to(self.device)
+        if own.n_rows:
+            self._keep_if_cheap()
         spaced = self.spaced(SPREAD_ROWS)
+        if not own.n_rows:  # it still has to add statistics of the right shapes
+            self._kept = [spaced[:1].but(weight=spaced[:1].weights() * 0)]
         self.spread = self._spread(spaced, model.measured)
         if self.dtype == torch.float32 and census.dtype == torch.float64:
             self._refuse_unresolved(spaced)
@@ -58,7 +72,7 @@ class Dataset(Data):
         if isinstance(array, Tensor):
             dense = array.is_contiguous() or dtype is None
         else:
-            dense = array.flags.c_contiguous and array.flags.writeable
+            dense = array.flags.c_contiguous
         ready = dtype in (None, head.dtype) or (head.is_cuda and head.dtype in _HALF)
         if dense and ready and head.device == self.device:
             return 0
@@ -69,7 +83,7 @@ class Dataset(Data):
         if not isinstance(self.source.batches, list | tuple):
             return
         batch, *others = self.source
-        costs = list(map(self._cost, batch, (self.dtype, torch.float64, None, torch.float64)))
+        costs = list(map(self._cost, batch, (self.dtype, torch.float64, None, torch.float64, None)))
         if not others and sum(costs) <= _KEPT_BYTES:
             tensors = batch.map(lambda array: to_tensor(array).detach())
             whole = self._convert(tensors, self.dtype if costs[0] else tensors.x.dtype)
@@ -83,9 +97,14 @@ class Dataset(Data):
         rows = piece.on(self.device, self.plan)
         return rows.but(x=rows.x.to(dtype).contiguous())
 
-    def take(self, positions: Tensor) -> Rows:
-        rows = super().take(positions)
+    def take(self, positions: Tensor, seen: int = 0) -> Rows:
+        rows = super().take(positions, self._before)
         return rows.but(x=rows.x.to(self.dtype), memo={})
+
+    def gathered(self, parts: list[Rows]) -> Rows:
+        return (
+            super().gathered(parts).map(lambda tensor: tensor.to(self.device)).but(plan=self.plan)
+        )
 
     def _spread(self, spaced: Rows, measured: Callable[[Tensor], Tensor]) -> Tensor:
         spread = column_spread(spaced, measured)
@@ -104,7 +123,10 @@ class Dataset(Data):
                 if not x.sum().isfinite():
                     least, most = (x.nan_to_num(*[edge] * 3) for edge in (torch.inf, -torch.inf))
                 low, high = low.minimum(least.amin(0).to(low)), high.maximum(most.amax(0).to(low))
-        return low, high
+        lows, highs = zip(*self.ranks.gather((low.cpu(), high.cpu())))
+        return reduce(torch.minimum, lows).to(self.device), reduce(torch.maximum, highs).to(
+            self.device
+        )
 
     def _refuse_unresolved(self, spaced: Rows) -> None:
         limits, (low, high) = torch.finfo(torch.float32), self._range(lambda x: x)
@@ -130,11 +152,20 @@ class Dataset(Data):
     def __iter__(self) -> Iterator[Rows]:
         return self._read() if self._kept is None else iter(self._kept)
 
+    def _checked(self) -> Iterator[Batch]:
+        """A loader may give other values on each pass, so those on the host are checked again."""
+        before, changes = Tally(), not isinstance(self.source.batches, list | tuple)
+        for piece in self.source.pieces():
+            if changes and piece.x.is_cpu:
+                refuse_faults(self.source, self.model, piece, before)
+                before.add(len(piece.x), piece.step)
+            yield piece
+
     def _read(self) -> Iterator[Rows]:
         """Convert the pieces, joining small ones so that batching does not set the speed."""
         waiting: list[Rows] = []
         numbers = n_rows = 0
-        for piece in self.source.pieces():
+        for piece in staged(self._checked(), self.device):
             rows = self._convert(piece, self.dtype)
             numbers, n_rows = numbers + len(rows) * piece.width, n_rows + len(rows)
             if numbers >= COPIED_NUMBERS // 2:

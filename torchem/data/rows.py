@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Plan, chunk_size
+from ..ranks import Ranks
 
 __all__ = ["Data", "Rows", "Tally", "spaced_positions", "stretches"]
 
@@ -74,6 +75,7 @@ class Rows:
     Attributes:
         given: covariates, `(n, ...)`.
         labels: components `(n,)`, with -1 for unknown, or their plausibilities `(n, K)`.
+        groups: the one model of a batch that each row goes to.
         step: for sequences, each row's place in its own. Rows that count on are one sequence, so
             any selection of rows is a valid set of sequences.
         memo: what `remember` has kept; None for rows that are read only once.
@@ -84,6 +86,7 @@ class Rows:
     plan: Plan = field(default_factory=Plan)
     given: Tensor | None = None
     labels: Tensor | None = None
+    groups: Tensor | None = None
     step: Tensor | None = None
     memo: dict[Hashable, Any] | None = None
 
@@ -91,7 +94,7 @@ class Rows:
         return self.x.shape[0]
 
     def _aligned(self) -> tuple[Tensor | None, ...]:
-        return self.x, self.weight, self.given, self.labels, self.step
+        return self.x, self.weight, self.given, self.labels, self.groups, self.step
 
     def _of(self, tensors: Iterable[Any]) -> Rows:
         x, weight, *others = tensors
@@ -183,6 +186,8 @@ class Data:
         n_weighted: the number of rows of positive weight.
         spread: the units of each column of `Model.measured`, as `column_spread` finds them.
         length: the mean number of steps in a sequence.
+        ranks: the processes that each hold some of the blocks. The other fields are of all.
+        counts: with groups, each model's part of n.
     """
 
     blocks: Iterable[Rows]
@@ -190,6 +195,16 @@ class Data:
     n_weighted: int
     spread: Tensor
     length: float = 1.0
+    ranks: Ranks = field(default_factory=Ranks)
+    counts: Tensor | None = None
+
+    @staticmethod
+    def of(rows: Rows, spread: Tensor, batch_shape: torch.Size, length: float = 1.0) -> Data:
+        """Of rows that all have weight."""
+        weights, counts = rows.weights(), None
+        if rows.groups is not None:
+            counts = rows.groups.long().bincount(weights, batch_shape.numel()).view(batch_shape)
+        return Data([rows], float(weights.sum()), len(rows), spread, length, counts=counts)
 
     def __iter__(self) -> Iterator[Rows]:
         return iter(self.blocks)
@@ -201,15 +216,23 @@ class Data:
 
     def through(self, view: Callable[[Rows], Rows], spread: Tensor) -> Data:
         """The data as a part of a model sees it."""
-        return Data(_Viewed(self, view), self.n, self.n_weighted, spread, self.length)
+        return Data(
+            _Viewed(self, view),
+            self.n,
+            self.n_weighted,
+            spread,
+            self.length,
+            self.ranks,
+            self.counts,
+        )
 
     def spaced(self, count: int) -> Rows:
         """Up to `count` rows from all over the data, the same on every call."""
         return self.take(spaced_positions(self.n_weighted, count))
 
-    def take(self, positions: Tensor) -> Rows:
-        """The rows at sorted positions among those of positive weight."""
-        parts, seen = [], 0
+    def take(self, positions: Tensor, seen: int = 0) -> Rows:
+        """The rows at sorted positions among those of positive weight, after `seen` others."""
+        parts = []
         for rows in self:
             live = None if rows.weight is None else rows.weight.nonzero()[:, 0]
             count = len(rows) if live is None else len(live)
@@ -217,5 +240,14 @@ class Data:
             here = here.to(rows.x.device)
             parts.append(rows[here if live is None else live[here]])
             seen += count
-        taken = Rows.join(parts)
+        taken = self.gathered(parts)
         return taken.but(x=taken.x.to(torch.promote_types(taken.x.dtype, torch.float32)), memo={})
+
+    def gathered(self, parts: list[Rows]) -> Rows:
+        """A few rows from each rank, joined on all."""
+        if self.ranks.group is None:
+            return Rows.join(parts)
+        every = self.ranks.gather(
+            [part.map(Tensor.cpu) for part in parts if len(part)] or parts[:1]
+        )
+        return Rows.join([part for own in every for part in own])

@@ -101,6 +101,7 @@ def sequences_of(
     x: Any,
     lengths: Any = None,
     sample_weight: Any = None,
+    groups: Any = None,
     **aligned: Any,
 ) -> tuple[Batch, Layout]:
     """Each sequence's first `lags` steps are not modelled, and each step is given as many."""
@@ -147,16 +148,18 @@ def sequences_of(
                 [] if batch.given is None else [batch.given.reshape(len(kept), -1).to(x.device)]
             )
             batch = batch._replace(given=torch.cat([*past, *others], 1))
-    if sample_weight is not None:
-        weight = as_tensor(sample_weight, "sample_weight").reshape(-1)
-        if len(weight) != len(lengths):
-            raise ValueError(
-                f"sample_weight has {len(weight)} entries, but there are {len(lengths)} "
-                "sequence(s). Give one weight a sequence."
-            )
-        batch = batch._replace(
-            weight=weight.repeat_interleave(counts.to(weight.device), output_size=len(step))
-        )
+    for field, name, value in (
+        ("weight", "sample_weight", sample_weight),
+        ("groups", "groups", groups),
+    ):
+        if value is not None:
+            if len(value := as_tensor(value, name).reshape(-1)) != len(lengths):
+                raise ValueError(
+                    f"{name} has {len(value)} entries, but there are {len(lengths)} sequence(s). "
+                    f"Give one {field.removesuffix('s')} a sequence."
+                )
+            repeated = value.repeat_interleave(counts.to(value.device), output_size=len(step))
+            batch = batch._replace(**{field: repeated})
     return batch._replace(step=step), layout
 
 

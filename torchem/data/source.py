@@ -27,16 +27,21 @@ class Source:
     model: Intake
 
     def __post_init__(self) -> None:
+        # The number of the batch that is being read, and the rows before it.
+        self.place = 0, 0
         self.batches = batches_of(self.data, self.aligned, self.fields, self.model)
 
     def __iter__(self) -> Iterator[Batch]:
+        rows = 0
         for number, batch in enumerate(self.batches):
             try:
-                yield unpack(batch, self.fields, self.model)
+                unpacked = unpack(batch, self.fields, self.model)
             except (TypeError, ValueError) as error:
                 if self.batches is not self.data:
                     raise
                 raise type(error)(f"In batch {number}: {error}") from None
+            self.place, rows = (number, rows), rows + len(unpacked.x)
+            yield unpacked
 
     def pieces(self) -> Iterator[Batch]:
         """Detached tensors in the data's own dtype and place. Any that is a copy is small."""
@@ -52,4 +57,9 @@ class Source:
         table: Any = self.data if name == "x" else self.aligned.get(name)
         title = f" ({list(table.columns)[column]!r})" if hasattr(table, "columns") else ""
         place = before.name(row, step) + (f", column {column}{title}" * (values.ndim > 1))
+        if self.batches is self.data:
+            place += (
+                f", in batch {self.place[0]}"
+                + f" at its row {before.rows + row - self.place[1]}" * (step is None)
+            )
         return f"{name} is {values.reshape(-1, width)[row, column].item():g} at {place}"

@@ -39,7 +39,7 @@ class Family(Model):
     sampling. For `em`, add `statistics` and `maximize`, and name their slots in `closed_form`.
     """
 
-    is_leaf = True
+    is_leaf = branches = True
     closed_form: tuple[str, ...] = ()
     slots: Any
     priors: dict[str, Prior] = {}  # noqa: RUF012 (replaced, never changed)
@@ -205,10 +205,12 @@ class Family(Model):
 
     def gather(self, start: Start, share: Share, blocks: Any) -> Any:
         """`statistics` added over rows."""
-        return add_up(
-            self.statistics(start.view(rows), share(rows))
-            for block in blocks
-            for rows in block.chunks(self.width(start.view(block)))
+        return blocks.ranks.total(
+            add_up(
+                self.statistics(start.view(rows), share(rows))
+                for block in blocks
+                for rows in block.chunks(self.width(start.view(block)))
+            )
         )
 
     def initialize(self, start: Start, share: Share) -> None:

@@ -37,7 +37,7 @@ class Columnwise(Family):
     `curvatures`. This class adds the support, missing values, covariates and marginals.
     """
 
-    joint = False
+    joint = branches = False
     # Completes "A Poisson takes only ...".
     support = "finite values"
     torch_class: ClassVar[Any] = None

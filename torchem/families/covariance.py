@@ -167,6 +167,8 @@ class Full(Structure):
         return raw + log_factor.unsqueeze(-1).expand(*log_factor.shape, raw.shape[-1]).diag_embed()
 
     def survey(self, raw: Tensor, z: Tensor, gaps: Gaps | None) -> surveys.Survey:
+        if raw.shape[-3] != 1:
+            return surveys.of_row_whiteners(self.constraint.whitener(raw), z, gaps)
         return surveys.of_whitener(self.constraint.whitener(raw.squeeze(-3)), z, gaps)
 
     def narrow(

@@ -45,6 +45,7 @@ class Elliptical(Family):
 
     # Of the location's slot and the scatter's.
     names = ("mean", "covariance")
+    branches = False
 
     def __init__(self, common: Common, location: Any, scatter: Scatter, *others: Argument) -> None:
         centre = Argument(Constraint(), {self.names[0]: location}, noise=1.0)
@@ -260,9 +261,14 @@ class Elliptical(Family):
         else:
             centre = self.raws_at(index, given, self.names[0])[self.names[0]].to(dtype)
         if isinstance(self.scatter, Predictor):
-            return centre, noise * self.raws_at(index, given, self.names[1])[
-                self.names[1]
-            ].exp().to(dtype)
+            whitener = self.structure.constraint.whitener(
+                self.raws_at(index, given, self.names[1])[self.names[1]]
+            ).to(dtype)
+            if self.structure.full:
+                return centre, torch.linalg.solve_triangular(
+                    whitener, noise[..., None], upper=False
+                )[..., 0]
+            return centre, noise / whitener
         shared_by = self.batch_shape.numel() // self.scatter.batch_shape.numel()
         raw = self.scatter.read().reshape(-1, *self.scatter.event_shape)
         return centre, self.structure.colour(raw, index // shared_by, noise, generator)
@@ -527,6 +533,7 @@ class Elliptical(Family):
             sums = add_up(
                 self._unweighted_sums(start.view(piece), share(piece)) for piece in pieces
             )
+            sums = start.data.ranks.total(sums) if blocks is start.data else sums
             count = (sums.outputs if isinstance(sums, Bordered) else sums).count
             # One more row with the pooled covariance, so that no cluster starts out collapsed.
             self.estimate(sums, count, request, start.data.row_weight if self.batch_shape else 0.0)

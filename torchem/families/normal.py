@@ -1,6 +1,7 @@
 """The multivariate normal distribution."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from typing_extensions import Unpack
 
 from ..data import Rows
 from ..hooks import Collect, Request
-from ..kernels import Fused
+from ..kernels import Fused, operators, select_operator
 from ..statistics import Bordered
 from .arguments import Common, Reading
 from .covariance import Scatter
@@ -59,6 +60,12 @@ class Normal(Elliptical):
     def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         backend = self._backend(rows)
         return backend and Fused(backend, rows.x, self.gaussians(log_weights))
+
+    def compiled_log_sum(self, rows: Rows, log_weights: Callable[[], Tensor]) -> Tensor | None:
+        backend = select_operator(rows.x, self.batch_shape.numel(), rows.plan)
+        if backend is None or not self._is_plain(rows):
+            return None
+        return operators.log_sum(backend, rows.x, *self.gaussians(log_weights()))
 
     def fused_width(self, rows: Rows) -> int:
         return 0

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..statistics import Bordered, Moments
 from .gaps import Gaps
 
-__all__ = ["Survey", "of_diagonal", "of_factors", "of_whitener"]
+__all__ = ["Survey", "of_diagonal", "of_factors", "of_row_whiteners", "of_whitener"]
 
 # Larger blocks are inverted by LAPACK, one at a time.
 _LARGEST_SWEPT = 12
@@ -126,6 +126,17 @@ def of_whitener(whitener: Tensor, z: Tensor, gaps: Gaps | None) -> Survey:
 
     log_det = added(log_det, [group.rows for group in gaps.groups], logs)
     return Survey((whitener @ filled).square().sum(-2), log_det, filled, finish)
+
+
+def of_row_whiteners(whiteners: Tensor, z: Tensor, gaps: Gaps | None) -> Survey:
+    """`whiteners` is `(*batch, n, D, D)`. A row's gaps are solved for with the rest held fixed."""
+    log_det, filled = -2 * whiteners.diagonal(dim1=-2, dim2=-1).log().sum(-1), z.mT.unsqueeze(-1)
+    if gaps is not None:
+        free = whiteners * gaps.mask.T.unsqueeze(-2)
+        factor = torch.linalg.cholesky_ex(free.mT @ free + (~gaps.mask.T).diag_embed()).L
+        filled = filled - torch.cholesky_solve(free.mT @ (whiteners @ filled), factor)
+        log_det = log_det + 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return Survey((whiteners * filled.mT).sum(-1).square().sum(-1), log_det, filled[..., 0].mT)
 
 
 def of_factors(raw: Tensor, z: Tensor, gaps: Gaps | None) -> Survey:

@@ -74,6 +74,8 @@ def _declared(kind: type[Distribution]) -> dict[str, Any]:
 class FromTorch(Columnwise):
     """See `from_torch`."""
 
+    branches = True
+
     def __init__(self, kind: type[Distribution], common: Common, values: dict[str, Any]) -> None:
         declared = dict(_declared(kind))
         for names in _ALTERNATIVES:

@@ -4,6 +4,7 @@ from .em import em
 from .gem import GEMTrainer
 from .mle import mle
 from .objectives import free_energy, q_function
+from .online import OnlineEM
 from .options import Options
 from .result import Fit, FitWarning, Progress, Repair
 
@@ -11,6 +12,7 @@ __all__ = [
     "Fit",
     "FitWarning",
     "GEMTrainer",
+    "OnlineEM",
     "Options",
     "Progress",
     "Repair",

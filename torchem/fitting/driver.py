@@ -3,22 +3,27 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from ..data import Dataset, Rows, Source, Tally
 from ..kernels import Plan
 from ..memory import OUT_OF_MEMORY, require_memory
 from ..model import Model
+from ..ranks import Ranks
+from .checkpoint import Checkpoint
 from .graphs import GraphedProblem
 from .loop import Snapshot, iterate
-from .monitors import Monitor, log_objective, open_writer, progress_bar
+from .monitors import Watch
+from .network import evaluating
 from .options import Options
 from .problem import Method, Problem
 from .result import Fit, FitWarning, Repair, Status
-from .start import start
-from .stopping import default_tolerance
+from .start import generator_for, start
+from .stopping import Stopping, default_tolerance
+from .training import Task
 
 __all__ = ["check_model", "fit", "prepared", "refuse_impossible_rows", "run"]
 
@@ -44,7 +49,7 @@ def check_model(model: Model) -> None:
 
 @contextmanager
 def prepared(
-    model: Model, source: Source, plan: Plan, whole: bool = True
+    model: Model, source: Source, plan: Plan, whole: bool, ranks: Ranks
 ) -> Iterator[tuple[Dataset, Callable[[], None]]]:
     """Check the data and move a fresh model to it.
 
@@ -53,7 +58,7 @@ def prepared(
     """
     slots, home = model.find(), (model.dtype, model.device)
     follows = all(slot.follows_data for slot in slots)
-    data = Dataset(source, model, None if follows else home, plan, whole)
+    data = Dataset(source, model, None if follows else home, plan, whole, ranks)
     if whole and model.n_latent > max(data.n, data.n_weighted):
         raise ValueError(
             f"The model has {model.n_latent} components, but the data has only {data.n_weighted} "
@@ -67,11 +72,15 @@ def prepared(
 
     def commit() -> None:
         nonlocal snapshot
-        snapshot = None
-        for slot in slots:
+        for slot in slots if snapshot else ():
             slot.settle()
+        snapshot = None
 
     try:
+        fresh = [slot for slot in slots if slot.is_placeholder] if ranks.group else []
+        ranks.share(model)
+        for slot in fresh:
+            slot.remember(slot.read().detach().cpu())
         yield data, commit
     except BaseException as error:
         if snapshot is not None:
@@ -81,19 +90,6 @@ def prepared(
         if isinstance(error, torch.OutOfMemoryError):
             raise torch.OutOfMemoryError(OUT_OF_MEMORY) from error
         raise
-
-
-@contextmanager
-def evaluating(model: Model) -> Iterator[None]:
-    """Dropout and batch statistics would make the objective differ from pass to pass."""
-    modules = [module for module in model.modules() if module.training] if model.conditional else []
-    for module in modules:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in modules:
-            module.training = True
 
 
 def _blame(model: Model, row: Rows) -> str:
@@ -110,19 +106,24 @@ def _blame(model: Model, row: Rows) -> str:
     return ""
 
 
-def refuse_impossible_rows(model: Model, data: Dataset) -> None:
+def _refuse_first_impossible(model: Model, data: Dataset) -> None:
     before = Tally()
     for rows in model.chunks(data):
-        bad = model.impossible(rows) & (rows.weights() > 0)
-        if bad.any():
+        if (bad := model.per_row(model.impossible, rows) & (rows.weights() > 0)).any():
             row = int(bad.nonzero()[0])
-            place = before.name(row, rows.step).capitalize() + _blame(model, rows[row : row + 1])
+            place = before.name(row, rows.step).capitalize()
+            place += _blame(model, rows[row : row + 1]) if rows.groups is None else ""
             raise ValueError(
                 f"{place}, in {rows.x[row, :8].tolist()}, has probability 0 under the model's "
                 "values, and no fit can leave an exact zero. Drop that row, or start from values "
                 "that support it."
             )
         before.add(len(rows), rows.step)
+
+
+def refuse_impossible_rows(model: Model, data: Dataset) -> NoReturn:
+    with data.ranks.together():
+        _refuse_first_impossible(model, data)
     if not model.prior_at(data.spread).isfinite().all():
         raise ValueError(
             "The start has probability 0 under the prior. Give values that it supports."
@@ -148,46 +149,91 @@ def _warn(status: Status, repairs: tuple[Repair, ...], options: Options) -> None
         warnings.warn(" ".join(notes), FitWarning, stacklevel=4)
 
 
-def fit(model: Model, data: Any, options: Options, method: Method, searches: bool) -> Fit:
+def fit(
+    model: Model, data: Any, options: Options, method: Method, searches: bool, trainer: Any = None
+) -> Fit:
     """`run`, with one warning for anything amiss."""
-    result = run(model, data, options, method, searches)
-    _warn(result.status, result.repairs, options)
+    result = run(model, data, options, method, searches, trainer)
+    if Ranks(options.process_group).leads:
+        _warn(result.status, result.repairs, options)
     return result
 
 
-def run(model: Model, data: Any, options: Options, method: Method, searches: bool) -> Fit:
-    """Fit by `method`. With `searches`, a fresh model's start is the best of several."""
-    source = Source(data, options.aligned, options.fields, model)
+def run(
+    model: Model, data: Any, options: Options, method: Method, searches: bool, trainer: Any = None
+) -> Fit:
+    """Fit by `method`. With `searches`, a fresh model's start is the best of several.
+
+    `data` may be a `Task`. A `trainer` hears of each iteration, and has a state to checkpoint.
+    """
+    ranks, task = Ranks(options.process_group), data if isinstance(data, Task) else None
     with ExitStack() as stack:
         # Leaving inference mode turns gradients on, so it must come first.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        dataset, commit = stack.enter_context(prepared(model, source, Plan(options.backend)))
+        with ranks.together():
+            source = task.source() if task else Source(data, options.aligned, options.fields, model)
+        dataset, commit = stack.enter_context(
+            prepared(model, source, Plan(options.backend), True, ranks)
+        )
         if options.cuda_graph and not (dataset.device.type == "cuda" and dataset.resident):
             raise ValueError("cuda_graph=True needs the model and the data on a CUDA device.")
-        monitors: list[Monitor] = [lambda iteration, _: None if iteration else commit()]
-        stack.enter_context(evaluating(model))
-        if options.log_dir is not None:
-            writer = stack.enter_context(open_writer(options.log_dir))
-            monitors.append(
-                lambda i, total: log_objective(writer, dataset.n, i, total, problem.host_prior())
-            )
-        if options.progress is not False:
-            monitors.append(stack.enter_context(progress_bar(options, dataset.n)))
-        start(model, dataset, options, searches)
-        problem = Problem(model, dataset)
-        tol = default_tolerance(problem) if options.tol is None else options.tol
-        for _ in range(2):
-            steps = method(GraphedProblem(problem) if options.cuda_graph else problem)
-            history, status = iterate(
-                problem, steps, options.max_iter, tol, monitors, options.callback
-            )
-            if history:
-                break
-            for slot in problem.free:  # zeros that other data estimated must not refuse this data
-                slot.release_edges()
+        if model.conditional and not task:
+            stack.enter_context(evaluating(model))
+        problem, checkpoint = task.problem(dataset) if task else Problem(model, dataset), None
+        if options.checkpoint is not None:
+            name = getattr(method, "func", method).__name__
+            checkpoint = Checkpoint(options.checkpoint, options.checkpoint_seconds, problem, name)
+        if checkpoint and checkpoint.saved:
+            checkpoint.restore_values()
         else:
-            refuse_impossible_rows(model, dataset)
-        repairs = _repairs(problem)
+            start(model, dataset, options, searches)
+            ranks.share(problem.module)
+            problem.generator = generator_for(options, dataset) if task else problem.generator
+        watch = problem.track("watch", Watch(problem, options, stack, trainer))
+        if task:
+            problem.track("trainer", trainer)
+        history, status, stopping = _iterate(problem, method, options, watch, checkpoint, commit)
         totals = torch.stack(history)
-        return Fit(totals[-1] - problem.host_prior(), totals, status, repairs)
+        log_likelihood = watch.finish(len(history) - 1, totals[-1] - problem.host_prior())
+        statuses = stopping.statuses(status) * (model.batch_shape.numel() // problem.size)
+        held_out = (
+            torch.tensor(watch.held_out, dtype=torch.float64, device="cpu") if watch.score else None
+        )
+        return Fit(log_likelihood, totals, status, _repairs(problem), tuple(statuses), held_out)
+
+
+def _iterate(
+    problem: Any,
+    method: Method,
+    options: Options,
+    watch: Watch,
+    checkpoint: Checkpoint | None,
+    commit: Callable[[], None],
+) -> tuple[list[Tensor], Status, Stopping]:
+    tol = default_tolerance(problem) if options.tol is None else options.tol
+
+    def after(history: list[Tensor]) -> bool:
+        commit()
+        stop = watch(len(history) - 1, history[-1])
+        if checkpoint:
+            checkpoint.write(history)
+        return stop
+
+    for _ in range(2):
+        stopping, history = problem.track("stopping", Stopping(problem, tol)), []
+        steps = method(GraphedProblem(problem) if options.cuda_graph else problem)
+        if checkpoint and checkpoint.saved:
+            checkpoint.restore_chance(next(steps))
+            history = list(checkpoint.saved["history"])
+            commit()
+        patient = not (watch.needs_model or checkpoint or problem.module is not problem.model)
+        limit = 0 if watch.exhausted(len(history) - 1) else options.max_iter
+        history, status = iterate(problem, steps, limit, stopping, after, history, patient)
+        if history:
+            if checkpoint and status not in ("diverged", "decreased"):
+                checkpoint.write(history, finished=True)
+            return history, "stopped" if limit < options.max_iter else status, stopping
+        for slot in problem.free:  # zeros that other data estimated must not refuse this data
+            slot.release_edges()
+    refuse_impossible_rows(problem.model, problem.data)

@@ -2,51 +2,67 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ..data import Dataset, Fields, Source
-from ..kernels import Plan
+from ..data import Fields
+from ..families.arguments import resolve_size
 from ..model import Model, with_aligned
 from ..parameters import Slot
-from ..statistics import Statistics
-from .driver import check_model, fit, prepared, refuse_impossible_rows
+from .board import Board
+from .driver import check_model, fit
+from .feed import as_dict
 from .methods import accelerated_em, ascent, by_optimizer
-from .monitors import log_objective, open_writer
-from .optimizers import Evaluation, OptimizerLike, build, held_by, optimize
+from .network import Encoded, Loss, Network, Terms, evaluating, leaves_of
+from .online import OnlineEM
+from .optimizers import Evaluation, OptimizerLike, SchedulerLike, Stepper
 from .options import Options
-from .problem import Method, log_likelihood_gradients, raise_to_floors, with_prior
+from .problem import Method, raise_to_floors
 from .result import Fit
-from .start import start
+from .training import Task, by_epochs, gradients_of, whole_batches
 
-__all__ = ["FORGETTING", "GEMTrainer"]
+__all__ = ["GEMTrainer"]
 
-# Step t's statistics enter the running ones with weight t to the minus this.
-FORGETTING = 0.6
-# A model that comes with values counts as this many steps already taken.
-_TRUSTED_STEPS = 10
-_DEFAULT_LEARNING_RATE = 0.01
+# Of the default Adam: for a model's own values, and for a network's weights.
+_LEARNING_RATE, _NETWORK_LEARNING_RATE = 1e-2, 1e-3
+_EPOCHS = 100
 
 
 class GEMTrainer:
     """Closed-form M-steps for the parameters that have them, and gradient steps for the rest.
 
-    The gradient is that of Q at the current posterior, which is the log-likelihood's.
+    The objective is the log-likelihood, plus any log-determinant and log-prior, less n times any
+    loss. The gradient is that of Q at the current posterior, which is the log-likelihood's.
+    Printing a trainer shows how each parameter moves.
 
     Args:
         model: changed in place.
-        optimizer: for the gradient steps, as in `mle`. It never moves closed-form parameters.
+        optimizer: for the gradient steps, as in `mle`. It never moves closed-form parameters. A
+            function gets the parameters of the model, the encoder and whatever the loss uses.
+        encoder: a module applied to `x`, or to `given`. On `x` it must be frozen, or return
+            `(codes, log_determinant)`, or come with a loss.
+        loss: from the codes and the batch, a dict, to a mean for each row or a dict of such terms.
+        encodes: "x" or "given".
+        whiten: the codes of an encoder on `x` that has only a loss to stop them from shrinking.
         gradient: paths of parameters to move by gradient although they have a closed form.
-        n_rows: the size of the whole data, against which `step` weighs a prior.
-        log_dir: where `fit` and `step` write TensorBoard curves.
+        scheduler: or a function that makes one from the optimizer. It steps with the optimizer;
+            `ReduceLROnPlateau` steps after each iteration of a fit, on the held-out loss if any.
+        clip: the largest norm of the gradient of the mean loss.
+        log_dir: where `fit` and `step` write TensorBoard curves; or `writer`, to write through.
+        online: keywords for the `OnlineEM` that takes minibatch M-steps, such as `momentum`,
+            `n_rows` and `process_group`.
 
     >>> import torchem as te
     >>> trainer = GEMTrainer(te.Normal(), gradient=["mean"])
     >>> trainer.fit([1.0, 2.0, 6.0]).converged, round(trainer.model.mean.item(), 3)
     (True, 3.0)
+    >>> trainer.plan()
+    {'mean': 'gradient', 'covariance': 'closed form'}
     """
 
     def __init__(
@@ -54,19 +70,35 @@ class GEMTrainer:
         model: Model,
         optimizer: OptimizerLike = None,
         *,
+        encoder: torch.nn.Module | None = None,
+        loss: Loss | None = None,
+        encodes: str = "x",
+        whiten: bool = True,
         gradient: str | Iterable[str] = (),
-        n_rows: float | None = None,
+        scheduler: SchedulerLike = None,
+        clip: float | None = None,
         log_dir: str | os.PathLike[str] | None = None,
+        writer: Any = None,
+        **online: Any,
     ) -> None:
-        check_model(model)
+        self.model, self.online = model, OnlineEM(model, **online)
+        self.network = Network(model, encoder, encodes, loss, whiten)
         paths = [gradient] if isinstance(gradient, str) else list(gradient)
-        self.model, self.n_rows, self.log_dir = model, n_rows, log_dir
         self._chosen = model.find(*paths) if paths else []
-        self.optimizer = build(optimizer, self._split()[1])
-        self.n_steps = self._head_start = 0
-        self._running: Statistics | None = None
-        self._stepper = self.optimizer
-        self._writer: Any = None
+        self.log_dir, self.writer, self._board = log_dir, writer, None  # type: Any, Any, Board | None
+        self._recipe, self._stepper = (optimizer, scheduler, clip), None  # type: Any, Stepper | None
+        self._saved_stepper: dict[str, Any] | None = None
+        # What a loss uses shows only in its first graph.
+        if isinstance(optimizer, Optimizer) or (optimizer is not None and loss is None):
+            self._stepper_for(None)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        return None if self._stepper is None else self._stepper.optimizer
+
+    @property
+    def n_steps(self) -> int:
+        return self.online.n_steps
 
     def _split(self) -> tuple[list[Slot], list[Slot]]:
         """The unfrozen slots that move in closed form, and those that move by gradient."""
@@ -74,72 +106,175 @@ class GEMTrainer:
         free = [slot for slot in self.model.find() if not slot.frozen]
         return closed, [slot for slot in free if slot not in closed]
 
-    def fit(self, data: Any, **options: Any) -> Fit:
-        """Fit all the data, never lowering the objective. The keywords are those of `Options`."""
-        check_model(self.model)
+    def _stepper_for(self, terms: Terms | None) -> tuple[Stepper | None, list[Any]]:
+        """The optimizer, which is made at first need, and the parameters that it is to move."""
         closed, others = self._split()
-        method: Method = partial(ascent, closed=closed) if others else accelerated_em
-        if others and self.optimizer is not None:
-            method = partial(by_optimizer, optimizer=self.optimizer, closed=closed, safeguard=True)
-        self._running = None  # later steps go on from the fitted values
-        settings = Options(**{"log_dir": self.log_dir, **options})
-        return fit(self.model, data, settings, method, searches=True)
+        if self._stepper is None:
+            found = [
+                p for loss in (terms.losses.values() if terms else ()) for p in leaves_of(loss)
+            ]
+            own = {slot.raw for slot in self.model.find()}
+            weights = [
+                p
+                for p in dict.fromkeys([*self.network.parameters(), *found])
+                if p.requires_grad and p not in own
+            ]
+            values, (optimizer, *settings) = [slot.raw for slot in others], self._recipe
+            if not values and not weights:
+                return None, []
+            groups: Any = [{"params": values, "lr": _LEARNING_RATE}, {"params": weights}]
+            optimizer = optimizer or torch.optim.Adam(groups, _NETWORK_LEARNING_RATE)
+            self._stepper = Stepper(optimizer, values + weights, *settings)
+            if self._saved_stepper:
+                self._stepper.load_state_dict(self._saved_stepper)
+        held, fixed = (
+            (p for group in self._stepper.optimizer.param_groups for p in group["params"]),
+            {slot.raw for slot in closed},
+        )
+        parameters = [p for p in held if p.requires_grad and p not in fixed]
+        return self._stepper if parameters else None, parameters
+
+    def plan(self) -> dict[str, str]:
+        """For each parameter: "closed form", "gradient", "frozen" or "not in the optimizer"."""
+        closed = {slot.raw for slot in self._split()[0]}
+        named: dict[str, Any] = {path: slot.raw for path, slot in self.model.named_slots().items()}
+        named |= {
+            path: p for path, p in self.network.named_parameters() if not path.startswith("model.")
+        }
+
+        def method(parameter: Tensor) -> str:
+            if parameter in closed or not parameter.requires_grad:
+                return "closed form" if parameter in closed else "frozen"
+            return (
+                "not in the optimizer"
+                if self._stepper and not self._stepper.holds(parameter)
+                else "gradient"
+            )
+
+        return {path: method(parameter) for path, parameter in named.items()}
+
+    def __repr__(self) -> str:
+        width = max(map(len, plan := self.plan()))
+        return "\n".join(
+            ["GEMTrainer(", *(f"  {path:{width}}  {how}" for path, how in plan.items()), ")"]
+        )
+
+    def fit(
+        self, data: Any, *, epochs: int | None = None, batch_size: int | None = None, **options: Any
+    ) -> Fit:
+        """Fit all the data at once, never lowering the objective; or by `epochs` of minibatches.
+
+        `batch_size` cuts and shuffles data that is in memory. With an encoder or a loss, data that
+        comes in batches is always fitted by epochs, 100 by default. A dict of data may hold more
+        fields, for the loss. The other keywords are those of `Options`.
+        """
+        check_model(self.model)
+        shared = {
+            "log_dir": self.log_dir,
+            "writer": self.writer,
+            "process_group": self.online.ranks.group,
+        }
+        settings, (closed, others) = Options(**shared | options), self._split()
+        self.online.running = None  # later steps go on from the fitted values
+        if self.network.is_bare and epochs is None and batch_size is None:
+            method: Method = partial(ascent, closed=closed) if others else accelerated_em
+            if others and any(self._recipe) and (stepper := self._stepper_for(None)[0]):
+                method = partial(by_optimizer, stepper=stepper, closed=closed, safeguard=True)
+            return fit(self.model, data, settings, method, True, self)
+        if self.model.batch_shape:
+            raise ValueError("Epochs, an encoder and a loss each take one model, not a batch.")
+        task = Task(
+            self.network, data, settings, batch_size and resolve_size("batch_size", batch_size)
+        )
+        self.network.calibrate(task.feed)
+        if task.feed.whole is not None and epochs is None and batch_size is None:
+            method = partial(whole_batches, closed=closed, stepper_for=self._stepper_for)
+        else:
+            count = resolve_size("epochs", epochs, default=options.get("max_iter", _EPOCHS))
+            settings, method = replace(settings, max_iter=count, tol=0), self._by_epochs
+        return fit(self.model, task, settings, method, True, self)
+
+    def _by_epochs(self, problem: Any) -> Any:
+        self.online.n_rows, self.online.ranks = (
+            self.online.n_rows or problem.data.n,
+            problem.data.ranks,
+        )
+        return by_epochs(problem, lambda batch: self._update(batch)[0])
+
+    def observe(self, loss: float) -> None:
+        if self._stepper is not None:
+            self._stepper.observe(loss)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def step(self, batch: Any, *, fields: Fields = None, **aligned: Any) -> Tensor:
         """One update from one batch; returns its mean log-likelihood before the update.
 
-        Closed-form parameters follow a running average of their values and the batches'
-        statistics. The first batch starts a fresh model. Gradient steps default to Adam. The
-        other keywords are those of the forward pass.
+        Closed-form parameters take a step of `OnlineEM`, and then the others one of the optimizer,
+        by default Adam. The first batch starts a fresh model. The other keywords are those of the
+        forward pass, and fields for the loss.
         """
-        model, batch = self.model, with_aligned(batch, **aligned)
-        if (has_priors := model.has_priors) and self.n_rows is None:
-            raise ValueError("A prior counts once for all the data: pass n_rows= to GEMTrainer.")
+        batch = as_dict(with_aligned(batch, **aligned), fields, self.model)
+        terms, encoded = self._update(batch)
+        if (self.log_dir or self.writer) and self.online.ranks.leads:
+            self._board = self._board or Board(self.log_dir, self.writer)
+            self._board.write_step(self.online, terms, lambda: self.model.read_batch(encoded.inner))
+        return terms.log_likelihood / terms.n
 
-        def source() -> Source:
-            return Source([batch], {}, fields, model)
+    def _update(self, batch: dict[str, Any]) -> tuple[Terms, Encoded]:
+        network, online, (closed, others) = self.network, self.online, self._split()
+        with torch.enable_grad():
+            encoded = network.encode(
+                {
+                    k: v.clone() if torch.is_tensor(v) and v.is_inference() else v
+                    for k, v in batch.items()
+                }
+            )
+        inner = {name: value.detach() for name, value in encoded.inner.items()}
+        mean, summary = online.step(inner, only=closed), online.running
+        assert summary is not None
+        if network.is_bare and not others:
+            n = self.model.read_batch(inner).weights().sum()
+            return Terms(mean * n, n, {}), encoded
+        with torch.enable_grad():
+            terms = network.terms(encoded)
+        (stepper, parameters), spread = self._stepper_for(terms), summary.spread()
 
-        if not self.n_steps:
-            starts = any(slot.is_placeholder for slot in model.find())
-            self._head_start = 1 if starts else _TRUSTED_STEPS
-            with prepared(model, source(), Plan(), whole=starts) as (data, commit):
-                start(model, data, Options(), searches=False)
-                commit()
-        fresh = model.e_step(batch, fields=fields)
-        if model.device.type == "cpu" and not fresh.usable():
-            home = model.dtype, model.device
-            refuse_impossible_rows(model, Dataset(source(), model, home, Plan(), False))
-        self.n_steps += 1
-        earlier = self._running or model.as_statistics(fresh)
-        rate = (self.n_steps + self._head_start) ** -FORGETTING
-        running = ((1 - rate) * earlier + rate * fresh).unless(~fresh.usable(), earlier)
-        closed, others = self._split()
-        model.m_step(running * (self.n_rows / running.n) if has_priors else running, only=closed)
-        self._running = running
-        if others:
-            self._gradient_step(batch, fields, others, running.spread())
-        if self.log_dir is not None:
-            self._writer = self._writer or open_writer(self.log_dir)
-            log_objective(self._writer, fresh.n.item(), self.n_steps, fresh.log_likelihood)
-            self._writer.flush()
-        return fresh.log_likelihood / fresh.n
+        @torch.enable_grad()
+        def evaluate(terms: Terms | None = None) -> Evaluation:
+            terms = terms or network(batch)
+            prior = self.model.prior_at(spread) * terms.n / online.n_rows if online.n_rows else 0.0
+            objective, gradients = gradients_of(terms.objective + prior, terms.n, parameters)
+            objective, *gradients = online.ranks.total((objective, *gradients))
+            return objective, gradients
 
-    def _gradient_step(self, batch: Any, fields: Fields, slots: list[Slot], spread: Tensor) -> None:
-        model, rows = self.model, self.model.read_batch(batch, fields)
-        if self._stepper is None:
-            self._stepper = torch.optim.Adam([slot.raw for slot in slots], _DEFAULT_LEARNING_RATE)
-        slots, n = held_by(self._stepper, slots), rows.weights().sum()
+        if stepper is not None:
+            stepper.step(parameters, online.ranks.total(terms.n), evaluate(terms), evaluate)
+            raise_to_floors(self.model, spread)
+        return replace(terms, log_likelihood=mean * terms.n + encoded.log_det).map(
+            Tensor.detach
+        ), encoded
 
-        def evaluate() -> Evaluation:
-            objective, gradients = log_likelihood_gradients(model, [rows], n, slots)
-            if self.n_rows is not None and model.has_priors:
-                objective, gradients = with_prior(
-                    (objective, gradients), model, spread, slots, n / self.n_rows
-                )
-            usable = objective.isfinite().all()
-            return objective, [gradient.where(usable, 0.0) for gradient in gradients]
+    @torch.no_grad()
+    def encode(self, x: Any) -> Tensor:
+        """The codes that the model takes, whitened if they were in training."""
+        with evaluating(self.network):
+            return self.network.encode(
+                as_dict({"x": x, self.network.encodes: x}, None, self.model)
+            ).codes
 
-        optimize(self._stepper, slots, n, evaluate(), evaluate)
-        raise_to_floors(model, spread)
+    def state_dict(self) -> dict[str, Any]:
+        """The model, the encoder, a loss that is a module, and the state of both kinds of step."""
+        stepper = self._stepper.state_dict() if self._stepper else self._saved_stepper
+        return {
+            "network": self.network.state_dict(),
+            "online": self.online.state_dict(),
+            "stepper": stepper,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.online.load_state_dict(state["online"])
+        self._saved_stepper = state["stepper"]
+        if self._stepper is not None and self._saved_stepper:
+            self._stepper.load_state_dict(self._saved_stepper)

@@ -42,6 +42,7 @@ class GraphedProblem(Problem):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.model, problem.data)
+        self.tracked, self.state = problem.tracked, problem.state
         self._e_step = _Replayed(problem.e_step, self.model.device)
         self._m_step = _Replayed(problem.m_step, self.model.device)
 

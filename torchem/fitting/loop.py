@@ -1,16 +1,13 @@
 """The one loop, which owns history, stopping, callbacks and rollback."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..model import Model
-from .monitors import Monitor
 from .problem import Problem, Step
-from .result import Progress, Status
+from .result import Status
 from .stopping import Stopping
 
 __all__ = ["Snapshot", "iterate"]
@@ -23,7 +20,7 @@ _ITERATIONS_PER_READ = 8
 class Snapshot:
     """A copy of a model's values, to return to."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self.tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
         self.take()
 
@@ -64,19 +61,23 @@ def iterate(
     problem: Problem,
     steps: Iterator[Step],
     max_iter: int,
-    tol: float,
-    monitors: Sequence[Monitor] = (),
-    callback: Callable[[Progress], Any] | None = None,
+    tol: float | Stopping,
+    watch: Callable[[list[Tensor]], bool] | None = None,
+    history: list[Tensor] | None = None,
+    patient: bool = True,
 ) -> tuple[list[Tensor], Status]:
-    """Run a method. On any exception the model is left at its last whole iteration.
+    """On an exception the model is left at its last whole iteration.
 
-    The history is empty if the start is not finite.
+    `watch` sees the history after each entry, and may stop the fit; if `patient`, it may see
+    several at once. The history is empty if the start is not finite.
     """
-    model, data = problem.model, problem.data
-    patient = callback is None and not problem.has_priors and _waits(problem)
-    stopping, snapshot = Stopping(problem, tol), Snapshot(model)
-    history: list[Tensor] = []
-    status: Status | None = None
+    stopping = tol if isinstance(tol, Stopping) else Stopping(problem, tol)
+    patient, snapshot, history = (
+        patient and _waits(problem),
+        Snapshot(problem.module),
+        history or [],
+    )
+    status = stopping.verdict()
     try:
         while status is None and len(history) <= max_iter:
             ahead = _ITERATIONS_PER_READ if patient and history else 1
@@ -86,23 +87,18 @@ def iterate(
                 snapshot.restore()
                 return history, "diverged"
             for step, objective in zip(batch, objectives):
-                pending = None if step.pending is None else step.pending.numpy()
-                status = stopping.update(objective, pending, step.monotone) or status
-            if status == "decreased":
+                stopping.update(
+                    objective, None if step.pending is None else step.pending.numpy(), step.monotone
+                )
+            if (status := stopping.verdict()) == "decreased" and stopping.fell.all():
                 snapshot.restore()
                 return history, status
             snapshot.take()
             for step in batch:
-                for monitor in monitors:
-                    monitor(len(history), step.objective)
                 history.append(step.objective)
-            if callback is not None and len(history) > 1:
-                answer = callback(
-                    Progress(model, len(history) - 1, history[-1] - problem.host_prior(), data.n)
-                )
-                if isinstance(answer, bool | np.bool_ | Tensor) and answer:
+                if watch is not None and watch(history):
                     status = status or "stopped"
     except BaseException:
         snapshot.restore()
         raise
-    return history, status or ("decreased" if stopping.fell else "max_iter")
+    return history, status or ("decreased" if stopping.fell.any() else "max_iter")

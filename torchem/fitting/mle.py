@@ -6,7 +6,7 @@ from typing import Any
 from ..model import Model
 from .driver import check_model, fit
 from .methods import ascent, by_optimizer
-from .optimizers import OptimizerLike, build
+from .optimizers import OptimizerLike, Stepper
 from .options import Options
 from .result import Fit
 
@@ -27,8 +27,8 @@ def mle(model: Model, data: Any, optimizer: OptimizerLike = None, **options: Any
     (True, 3.0)
     """
     check_model(model)
-    built = build(optimizer, [slot for slot in model.find() if not slot.frozen])
-    if built is None:
+    if optimizer is None:
         return fit(model, data, Options(**options), partial(ascent, closed=[]), searches=True)
-    method = partial(by_optimizer, optimizer=built, closed=[], safeguard=False)
+    stepper = Stepper(optimizer, [slot.raw for slot in model.find() if not slot.frozen])
+    method = partial(by_optimizer, stepper=stepper, closed=[], safeguard=False)
     return fit(model, data, Options(**options), method, searches=False)

@@ -1,55 +1,116 @@
-"""TensorBoard curves and the progress bar. Their libraries load only when used."""
+"""What watches a fit after each iteration: held-out data, curves, the bar and the callback."""
 
-import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from .board import Board
+from .loop import Snapshot
 from .options import Options
+from .problem import Problem
+from .result import Progress
 
-__all__ = ["Monitor", "log_objective", "open_writer", "progress_bar"]
-
-# Takes the iteration and the total objective.
-Monitor = Callable[[int, Tensor], None]
+__all__ = ["Watch"]
 
 _LONG_FIT_SECONDS = 2.0
 
 
-def open_writer(log_dir: str | os.PathLike[str]) -> Any:
-    from torch.utils.tensorboard import SummaryWriter
+class Watch:
+    """Called with each iteration's total objective; answers whether to stop.
 
-    return SummaryWriter(os.fspath(log_dir), flush_secs=10)
+    Attributes:
+        held_out: the mean log-likelihood of the validation data at each iteration.
+        best: the iteration with the best held-out objective, that objective, and the values then.
+    """
 
+    def __init__(self, problem: Problem, options: Options, stack: ExitStack, trainer: Any) -> None:
+        self.problem, self.options, self.stack, self.trainer = problem, options, stack, trainer
+        self.score = (
+            None
+            if options.validation is None
+            else problem.scorer(options.validation, options.fields)
+        )
+        self.held_out: list[float] = []
+        self.best: tuple[int, float, Tensor, Snapshot] | None = None
+        self.board, self.bar, leads = None, None, problem.data.ranks.leads  # type: Any, Any, bool
+        if leads and (options.log_dir is not None or options.writer is not None):
+            self.board = Board(options.log_dir, options.writer)
+            stack.callback(self.board.close)
+        wait = 0 if options.progress else _LONG_FIT_SECONDS
+        self.shown_from = time.monotonic() + (
+            wait if leads and options.progress is not False else np.inf
+        )
 
-def log_objective(
-    writer: Any, n: float, iteration: int, objective: Tensor, log_prior: Any = 0.0
-) -> None:
-    """A batch of models logs its mean."""
-    writer.add_scalar("log_likelihood", (objective - log_prior).mean().item() / n, iteration)
-    writer.add_scalar("objective", objective.mean().item(), iteration)
+    def __call__(self, iteration: int, objective: Tensor) -> bool:
+        problem, options, n = self.problem, self.options, self.problem.data.n
+        log_likelihood, scalars, stop = objective - problem.host_prior(), {}, False
+        if self.score is not None:
+            scalars["held_out_log_likelihood"], merit = self.score()
+            self.held_out.append(scalars["held_out_log_likelihood"])
+            if self.best is None or merit > self.best[1]:
+                self.best = iteration, merit, log_likelihood, Snapshot(problem.module)
+            stop = self.exhausted(iteration)
+        if self.trainer is not None and iteration:
+            self.trainer.observe(-(merit if self.score else objective.mean().item() / n))
+        if self.board is not None:
+            scalars |= {f"loss/{name}": loss for name, loss in problem.losses.items()}
+            scalars["log_likelihood"] = log_likelihood.mean().item() / n
+            self.board.write(iteration, problem.model, n, objective, scalars, problem.sample)
+        if time.monotonic() >= self.shown_from:
+            self._show(iteration, log_likelihood.mean().item() / n)
+        if options.callback is not None and iteration:
+            answer = options.callback(Progress(problem.model, iteration, log_likelihood, n))
+            stop |= problem.data.ranks.any(
+                isinstance(answer, bool | np.bool_ | Tensor) and bool(answer)
+            )
+        return stop
 
+    def exhausted(self, iteration: int) -> bool:
+        return bool(
+            self.best
+            and self.options.patience
+            and iteration - self.best[0] >= self.options.patience
+        )
 
-@contextmanager
-def progress_bar(options: Options, n: float) -> Iterator[Monitor]:
-    shown_from = time.monotonic() + (0 if options.progress else _LONG_FIT_SECONDS)
-    bar: Any = None
+    @property
+    def needs_model(self) -> bool:
+        """Whether the model must hold each iteration's values when that is reported."""
+        return bool(self.options.callback or self.score or self.board or self.problem.has_priors)
 
-    def show(iteration: int, objective: Tensor) -> None:
-        nonlocal bar
-        if bar is None and time.monotonic() >= shown_from:
+    def state_dict(self) -> dict[str, Any]:
+        best = self.best and (*self.best[:3], self.best[3].copies)
+        return {"held_out": self.held_out, "best": best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.held_out = state["held_out"]
+        if state["best"] is not None:
+            iteration, merit, log_likelihood, copies = state["best"]
+            self.best = iteration, merit, log_likelihood, Snapshot(self.problem.module)
+            self.best[3].copies = copies
+
+    def _show(self, iteration: int, mean: float) -> None:
+        if self.bar is None:
             from tqdm.auto import tqdm
 
-            total = options.max_iter if options.tol == 0 else None
-            bar = tqdm(desc="fit", total=total, initial=iteration, leave=bool(options.progress))
-        if bar is not None:
-            bar.set_postfix_str(f"log-likelihood {objective.mean().item() / n:.6f}", refresh=False)
-            bar.update(iteration - bar.n)
+            total, leave = (
+                self.options.max_iter if self.options.tol == 0 else None,
+                bool(self.options.progress),
+            )
+            self.bar = self.stack.enter_context(
+                tqdm(desc="fit", total=total, initial=iteration, leave=leave)
+            )
+        self.bar.set_postfix_str(f"log-likelihood {mean:.6f}", refresh=False)
+        self.bar.update(iteration - self.bar.n)
 
-    try:
-        yield show
-    finally:
-        if bar is not None:
-            bar.close()
+    def finish(self, iteration: int, log_likelihood: Tensor) -> Tensor:
+        """Go back to the best held-out iteration. Returns the log-likelihood of the result."""
+        if self.best is not None and self.options.patience is not None:
+            _, _, log_likelihood, snapshot = self.best
+            snapshot.restore()
+        log_likelihood = self.problem.finish(log_likelihood)
+        if self.board is not None:
+            self.board.write_pictures(iteration, self.problem.model, self.problem.sample())
+        return log_likelihood

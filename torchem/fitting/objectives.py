@@ -14,6 +14,8 @@ __all__ = ["free_energy", "q_function"]
 
 def _bound(model: Model, x: Any, posterior: Any, aligned: dict[str, Any]) -> tuple[Tensor, Tensor]:
     rows = model.read_batch(with_aligned(x, **aligned))
+    if rows.groups is not None:
+        raise ValueError("Q and F take no groups=; pass one group's rows, or weights of 0 and 1.")
     chunks = rows.chunks(max(model.width(rows), model.n_latent * model.batch_shape.numel()))
     others: Any = [model if posterior is None else posterior] * len(chunks)
     if not isinstance(others[0], Model):

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..data import Data, Rows
+from ..data import Data, Dataset, Fields, Rows, Source
 from ..hooks import Request, Seen
+from ..kernels import Plan
 from ..model import Model
-from ..numerics import finite, weighted_total
+from ..numerics import finite
 from ..parameters import Information, Slot, natural_steps, plain_gradients
+from ..ranks import Recurring
 from ..statistics import add_up
 
 __all__ = [
@@ -19,11 +21,13 @@ __all__ = [
     "Method",
     "Problem",
     "Step",
-    "log_likelihood_gradients",
     "raise_to_floors",
-    "with_prior",
 ]
 
+T = TypeVar("T")
+
+# A collapsed component must be worth this many nats beyond its windfall to beat a healthy fit.
+_HANDICAP = 50
 # Rows on which information is measured, or so many for each covariate.
 _SEEN_ROWS, _SEEN_ROWS_PER_COVARIATE = 2048, 64
 
@@ -51,6 +55,23 @@ class Problem:
         apart = all(slot.batch_shape[:axes] == model.batch_shape for slot in self.free)
         self.size = model.batch_shape.numel() if apart else 1
         self.has_priors, self._measurements = model.has_priors, 0
+        # All that the fit changes, and the last value of each loss term.
+        self.module: nn.Module = model
+        self.losses: dict[str, float] = {}
+        # For a checkpoint: what has a state, and the states that one held.
+        self.tracked: Any = None
+        self.state: dict[str, Any] = {}
+        # Whether iterations draw random numbers.
+        self.draws, self.generator = False, torch.Generator()
+        self._sums, self._gradients = Recurring(data.ranks), Recurring(data.ranks)
+
+    def track(self, name: str, owner: T) -> T:
+        """Keep an object's `state_dict` in checkpoints, and give it the one that is resumed."""
+        if self.tracked is not None:
+            self.tracked[name] = owner
+            if name in self.state:
+                self.tracked[name].load_state_dict(self.state.pop(name))
+        return owner
 
     def request(self, slots: Iterable[Slot]) -> Request:
         return Request.of(set(slots), self.data.spread, self.data.n)
@@ -65,10 +86,17 @@ class Problem:
 
     @cached_property
     def count(self) -> Tensor:
+        if self.data.counts is not None:
+            return self.data.counts
         return self.data.spread.new_full(self.model.batch_shape, self.data.n)
 
+    @cached_property
+    def each_n(self) -> Any:
+        """The weight of each independent model's rows."""
+        return self.data.n if self.data.counts is None else self.per_model(self.count)
+
     def e_step(self) -> tuple[Tensor, Any]:
-        objective, sums = self.model.expect_all(self.data)
+        objective, sums = self._sums(lambda: self.model.expect_all(self.data))
         return objective + self.log_prior() if self.has_priors else objective, sums
 
     def log_prior(self) -> Any:
@@ -88,9 +116,11 @@ class Problem:
                 _SEEN_ROWS,
                 0 if given is None else _SEEN_ROWS_PER_COVARIATE * min(given[0].numel(), 256),
             )
-            rows = self.data.spaced(size)
-            shares = rows.weights() * (self.data.n / rows.weights().sum())
-        return Seen(rows, shares.expand(*self.model.batch_shape, -1), length=self.data.length)
+            if self.data.counts is not None:  # the pooled rows stand for each group's
+                size = max(size // 8, min(size, (1 << 19) // self.size))
+            rows = self.data.spaced(size).but(groups=None, memo={})
+            shares = rows.weights() / rows.weights().sum() * self.count.unsqueeze(-1)
+        return Seen(rows, shares, length=self.data.length)
 
     def information(self) -> dict[Slot, Information]:
         """What is slow to measure is measured again each time that the calls have doubled."""
@@ -110,10 +140,81 @@ class Problem:
         self.model.maximize(sums, request)
 
     def gradients(self, slots: list[Slot]) -> tuple[Tensor, list[Tensor]]:
-        result = log_likelihood_gradients(self.model, self.data, self.data.n, slots)
-        return (
-            with_prior(result, self.model, self.data.spread, slots) if self.has_priors else result
+        objective, *gradients = self._gradients(lambda: self._of_likelihood(slots))
+        if not self.has_priors:
+            return objective, gradients
+        with torch.enable_grad():
+            prior = self.log_prior()
+            # The zero keeps a graph when every prior is on a frozen parameter.
+            total = prior.sum() + 0 * slots[0].raw.sum()
+        parts = torch.autograd.grad(total, [slot.raw for slot in slots], materialize_grads=True)
+        return objective + prior.detach(), [a + b for a, b in zip(gradients, parts)]
+
+    def _of_likelihood(self, slots: list[Slot]) -> tuple[Tensor, ...]:
+        """It and its gradients, with one chunk's graph alive at a time."""
+        parameters, n = (
+            [slot.raw for slot in slots],
+            self.data.n / (1 if self.data.counts is None else self.size),
         )
+
+        @torch.enable_grad()
+        def of_chunk(rows: Rows) -> tuple[Tensor, ...]:
+            if any(t is not None and t.is_inference() for t in (rows.x, rows.weight, rows.given)):
+                rows = rows.map(Tensor.clone)  # autograd cannot save them
+            total = self.model.total(rows)
+            # Per observation, so that float32 gradients stay in range for any n.
+            parts = torch.autograd.grad(total.sum() / n, parameters, materialize_grads=True)
+            return total.detach(), *(part.double() * n for part in parts)
+
+        return add_up(map(of_chunk, self.model.chunks(self.data)))
+
+    def evaluate_for(self, closed: list[Slot], others: list[Slot]) -> tuple[Tensor, Any, Any]:
+        """The objective, the statistics for `closed` and the gradients of `others`."""
+        objective, sums = self.e_step() if closed else (self.count, None)
+        objective, gradients = self.gradients(others) if others else (objective, None)
+        return objective, sums, gradients
+
+    def penalty(self) -> Tensor:
+        """What each model gains by collapsing, plus a handicap for that, on the host."""
+        penalty, handicap = torch.zeros_like(self.count), _HANDICAP * self.data.row_weight
+        for finding in self.model.diagnose(self.count, self.data):
+            windfall = finding.windfall.reshape(*self.count.shape, -1)
+            penalty += windfall.sum(-1) + handicap * (windfall > 0).sum(-1)
+        return penalty.cpu()
+
+    def scorer(self, data: Any, fields: Fields) -> Callable[[], tuple[float, float]]:
+        """A function that gives other data's mean log-likelihood, and its mean objective."""
+        model, ranks = self.model, self.data.ranks
+        other = Dataset(
+            Source(data, {}, fields, model),
+            model,
+            (model.dtype, model.device),
+            Plan(),
+            False,
+            ranks,
+        )
+
+        def score() -> tuple[float, float]:
+            totals = ranks.total(add_up(map(model.total, other)))
+            return (
+                mean := float(totals.mean() if other.counts is None else totals.sum()) / other.n
+            ), mean
+
+        return score
+
+    def sample(self) -> Rows:
+        """A few of this rank's rows, for pictures."""
+        return self._sample
+
+    @cached_property
+    def _sample(self) -> Rows:
+        if self.data.ranks.group is None:
+            return self.data.spaced(_SEEN_ROWS).but(groups=None)
+        return next(iter(self.data))[:_SEEN_ROWS].but(groups=None)
+
+    def finish(self, log_likelihood: Tensor) -> Tensor:
+        """The log-likelihood to report, given the last iteration's."""
+        return log_likelihood
 
     def below_floors(self) -> bool:
         bounds = self.model.bounds(self.data.spread).items()
@@ -123,41 +224,6 @@ class Problem:
 
     def raise_to_floors(self) -> None:
         raise_to_floors(self.model, self.data.spread)
-
-
-def log_likelihood_gradients(
-    model: Model, blocks: Iterable[Rows], n: float | Tensor, slots: list[Slot]
-) -> tuple[Tensor, list[Tensor]]:
-    """The log-likelihood and its gradients, with one chunk's graph alive at a time."""
-    parameters = [slot.raw for slot in slots]
-
-    @torch.enable_grad()
-    def of_chunk(rows: Rows) -> tuple[Tensor, ...]:
-        if any(t is not None and t.is_inference() for t in (rows.x, rows.weight, rows.given)):
-            rows = rows.map(Tensor.clone)  # autograd cannot save them
-        total = weighted_total(model.log_density(rows), rows.weight)
-        # Per observation, so that float32 gradients stay in range for any n.
-        parts = torch.autograd.grad(total.sum() / n, parameters, materialize_grads=True)
-        return total.detach(), *(part.double() * n for part in parts)
-
-    objective, *gradients = add_up(map(of_chunk, model.chunks(blocks)))
-    return objective, gradients
-
-
-def with_prior(
-    result: tuple[Tensor, list[Tensor]],
-    model: Model,
-    spread: Tensor,
-    slots: list[Slot],
-    share: Any = 1.0,
-) -> tuple[Tensor, list[Tensor]]:
-    """An objective and its gradients, plus a share of the prior's."""
-    with torch.enable_grad():
-        prior = model.prior_at(spread) * share
-        # The zero keeps a graph when every prior is on a frozen parameter.
-        total = prior.sum() + 0 * slots[0].raw.sum()
-    parts = torch.autograd.grad(total, [slot.raw for slot in slots], materialize_grads=True)
-    return result[0] + prior.detach(), [a + b for a, b in zip(result[1], parts)]
 
 
 def raise_to_floors(model: Model, spread: Tensor) -> None:

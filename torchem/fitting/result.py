@@ -60,16 +60,21 @@ class Fit:
         log_likelihood: the total at the returned parameters, `(*batch_shape,)`, in float64.
         history: the total objective, which includes any log-prior, `(n_iter + 1, *batch_shape)`.
             Entry 0 is the start.
-        status: "converged"; "max_iter"; "stopped" by the callback; "decreased" if a method
+        status: "converged"; "max_iter"; "stopped" by the callback or by validation;
+            "decreased" if a method
             that should only climb fell; "diverged" if the objective stopped being finite.
             After either of the last two, the model keeps the iteration before.
         repairs: what is degenerate in the result.
+        statuses: each model's own, for the flattened batch. `status` is the worst.
+        held_out: the mean log-likelihood of the validation data, at each entry of `history`.
     """
 
     log_likelihood: Tensor
     history: Tensor
     status: Status
     repairs: tuple[Repair, ...]
+    statuses: tuple[Status, ...] = ()
+    held_out: Tensor | None = None
 
     @property
     def n_iter(self) -> int:

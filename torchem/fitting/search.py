@@ -1,6 +1,5 @@
 """The search for the best optimum: a batch of restarts, then moves, within a budget."""
 
-from collections import deque
 from collections.abc import Callable
 
 import torch
@@ -15,7 +14,6 @@ from .methods import accelerated_em, ascent, plain_em
 from .moves import can_move, split_and_merge
 from .options import Options
 from .problem import Problem
-from .result import Progress
 
 __all__ = ["Search"]
 
@@ -26,8 +24,6 @@ _MOST_ROUNDS = 12
 _HEAT, _FINAL = 5, 150
 # A candidate is out when it trails by this many times its gain over the last stretch.
 _STRETCH, _CATCH_UP = 4, 15
-# A collapsed component must be worth this many nats beyond its windfall to beat a healthy fit.
-_HANDICAP = 50
 # Optima closer than this, in nats, count as the same.
 _SAME = 0.01
 # In multiply-adds: what a search may spend, or on a sample, where other work is waiting, for each
@@ -46,7 +42,6 @@ class Search:
         self, model: Model, data: Data, sample: Rows, options: Options, generator: torch.Generator
     ) -> None:
         self.model, self.generator, self.max_iter = model, generator, options.max_iter
-        self.has_priors = model.has_priors
         self.numbers = sum(
             family.batch_shape.numel() * slot.event_shape.numel()
             for family in model.families()
@@ -76,25 +71,18 @@ class Search:
         each = self.pass_cost * 4 * _HEAT
         return max(1, min(most, int(budget / each), _CANDIDATE_NUMBERS // self.numbers))
 
-    def _decided(self, rival: Tensor) -> Callable[[Progress], bool]:
-        """A callback that ends a race once each candidate has slowed down or is far behind."""
-        recent: deque[Tensor] = deque(maxlen=_STRETCH + 1)
+    def _decided(self, problem: Problem, rival: Tensor) -> Callable[[list[Tensor]], bool]:
+        """Ends a race once each candidate has slowed down or is far behind."""
 
-        def settled(merit: Tensor) -> bool:
-            behind = torch.maximum(merit.amax(0), rival) - merit
-            gain = recent[-1] - recent[0]
-            return bool((gain < (behind / _CATCH_UP).clamp_min(self.same / 4)).all())
+        def decided(history: list[Tensor]) -> bool:
+            def settled(merit: Tensor) -> bool:
+                behind = torch.maximum(merit.amax(0), rival) - merit
+                gain = history[-1] - history[-1 - _STRETCH]
+                return bool((gain < (behind / _CATCH_UP).clamp_min(self.same / 4)).all())
 
-        def decided(progress: Progress) -> bool:
-            objective = (
-                progress.log_likelihood + Problem(progress.model, self.data).host_prior()
-                if self.has_priors
-                else progress.log_likelihood
-            )
-            recent.append(objective)
             # The penalty costs more than an iteration, so it only confirms.
-            quiet = len(recent) > _STRETCH and settled(objective)
-            return quiet and settled(objective - self._penalty(progress.model))
+            quiet = len(history) > _STRETCH + 1 and settled(history[-1])
+            return quiet and settled(history[-1] - problem.penalty())
 
         return decided
 
@@ -111,18 +99,12 @@ class Search:
         max_iter, callback, cost = _HEAT, None, candidates.batch_shape[0] * self.pass_cost
         if rival is not None:
             max_iter = min(_FINAL, max(2 * _HEAT, int(self.budget / cost)))
-            callback = self._decided(rival)
-        history, _ = iterate(problem, steps, min(max_iter, self.max_iter), 0.0, (), callback)
+            callback = self._decided(problem, rival)
+        history, _ = iterate(
+            problem, steps, min(max_iter, self.max_iter), 0.0, callback, patient=not callback
+        )
         self.budget -= len(history) * cost
-        return (history[-1] if history else -torch.inf) - self._penalty(candidates)
-
-    def _penalty(self, model: Model) -> Tensor:
-        count = Problem(model, self.data).count
-        penalty, handicap = torch.zeros_like(count), _HANDICAP * self.data.row_weight
-        for finding in model.diagnose(count, self.data):
-            windfall = finding.windfall.reshape(*count.shape, -1)
-            penalty += windfall.sum(-1) + handicap * (windfall > 0).sum(-1)
-        return penalty.cpu()
+        return (history[-1] if history else -torch.inf) - problem.penalty()
 
     def _tournament(self, candidates: Model, best: Tensor, heat: bool = True) -> Tensor:
         """Reduce the candidates to the best of each model, in place; returns its merit."""
@@ -163,7 +145,7 @@ class Search:
                 theirs.write(torch.cat([own.read()[None], theirs.read()[1:]]))
         best = self._tournament(candidates, torch.tensor(-torch.inf, device="cpu"))
         self._adopt(candidates, torch.ones_like(best, dtype=torch.bool))
-        if self.budget > 0 and self._penalty(model).any():
+        if self.budget > 0 and Problem(model, self.data).penalty().any():
             # Collapsing runs lead early, so this time every restart runs to the end.
             candidates = self._restarts(afresh=True)
             reached = self._tournament(candidates, best, heat=False)

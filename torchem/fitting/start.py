@@ -5,19 +5,21 @@ import copy
 import torch
 from torch import Tensor
 
+from .. import grouped
 from ..composites import HMM, Mixture
 from ..composites.alternatives import Alternatives
 from ..composites.switch import Switch
 from ..data import Data, Dataset, Rows, column_spread
 from ..families import Normal
+from ..hooks import Request, Start
 from ..kmeans import Metric
 from ..model import Model
-from ..numerics import weighted_total
 from ..parameters import Weight
+from .group_start import start_groups
 from .options import Options
 from .search import Search
 
-__all__ = ["start"]
+__all__ = ["generator_for", "start"]
 
 _FEWEST_SAMPLED = 4096
 _MANY_STATES = 5
@@ -50,6 +52,7 @@ def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
                 strays = Rows.join([strays, rows[far]])
                 order = metric.closeness(model.points(strays), centre)[0].argsort()
                 strays = strays[order[:_MOST_STRAYS]]
+    strays = data.gathered([strays])
     if not len(strays):
         return sample
     weights = strays.weights() * len(sample) / data.n_weighted
@@ -78,6 +81,9 @@ def _centres(
 
 def start(model: Model, data: Dataset, options: Options, searches: bool) -> None:
     """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked."""
+    if data.counts is not None:
+        _start_apart(model, data, options)
+        return
     doubted = [slot for slot in model.find() if isinstance(slot, Weight) and slot.is_doubtful]
     if not doubted:
         _start(model, data, options, searches)
@@ -89,13 +95,34 @@ def start(model: Model, data: Dataset, options: Options, searches: bool) -> None
     _start(model, data, options, searches)
     _start(as_given, data, options, searches=False)
     sample = data.spaced(_FEWEST_SAMPLED)
-    ours, theirs = (
-        weighted_total(one.per_row(one.log_density, sample), sample.weight).sum()
-        for one in (model, as_given)
-    )
-    if theirs > ours:
+    if as_given.total(sample).sum() > model.total(sample).sum():
         for own, other in zip(model.find(), as_given.find()):
             own.write(other.read())
+
+
+def _start_apart(model: Model, data: Dataset, options: Options) -> None:
+    """Each group's model from one start on the pooled rows, and then from its own."""
+    afresh = options.restarts is not None and options.restarts > 1
+    slots = [s for s in model.find() if s.is_placeholder or (afresh and not s.frozen)]
+    if not slots:
+        return
+    one, generator = grouped.one_of(model), generator_for(options, data)
+    sample = data.sample(_sample_size(one, 0), generator).but(groups=None, memo={})
+    wanted = {own for own, theirs in zip(one.find(), model.find()) if theirs.is_placeholder}
+    pooled = Data.of(sample, data.spread, one.batch_shape, data.length)
+    one.initialize(
+        Start(pooled, sample, Request.of(wanted, data.spread, pooled.n), generator), Rows.weights
+    )
+    for own, theirs in zip(one.find(), model.find()):
+        if own in wanted:
+            theirs.write(own.constraint.softened(own.read(), 1 / len(sample)).expand_as(theirs.raw))
+    start_groups(model, data, slots, options.restarts or 1, generator)
+
+
+def generator_for(options: Options, data: Data) -> torch.Generator:
+    """The same on every rank."""
+    seed = torch.randint(2**62, (), device="cpu") if options.seed is None else options.seed
+    return torch.Generator().manual_seed(data.ranks.gather(int(seed))[0])
 
 
 def _is_fresh(model: Model) -> bool:
@@ -116,8 +143,7 @@ def _start(model: Model, data: Dataset, options: Options, searches: bool) -> Non
     asked = model.n_latent > 1 and options.restarts is not None and options.restarts > 1
     if not placeholders and not asked:
         return
-    seed = torch.randint(2**62, (), device="cpu") if options.seed is None else options.seed
-    generator = torch.Generator().manual_seed(int(seed))
+    generator = generator_for(options, data)
     per_model = model.n_parameters // model.batch_shape.numel()
     rows_needed = min(data.n_weighted, _ROWS_PER_PARAMETER * per_model)
     small = rows_needed * model.n_latent * model.n_features <= _SEARCHED_NUMBERS

@@ -1,5 +1,7 @@
 """When to stop: an estimate of the gain still to come, from the objective alone."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -12,6 +14,7 @@ __all__ = ["Stopping", "default_tolerance"]
 _WINDOW = 2
 # A few steps can look converged by chance, so their estimate must be this much smaller.
 _MARGIN = 10
+_STATE = ("history", "settled", "fell", "may_fall")
 
 
 def default_tolerance(problem: Problem) -> float:
@@ -20,20 +23,23 @@ def default_tolerance(problem: Problem) -> float:
     On the largest it is 0.001 a row, or a fiftieth of what the parameters gain by chance alone.
     """
     data, parameters = problem.data, max(1, problem.model.n_parameters / problem.size)
-    largest = data.n * max(1e-3, parameters / 100 / data.n_weighted)
-    return largest * min(1.0, data.n_weighted * parameters / 1e9) ** 1.25
+    n, rows = (
+        total / (1 if data.counts is None else problem.size) for total in (data.n, data.n_weighted)
+    )
+    return n * max(1e-3, parameters / 100 / rows) * min(1.0, rows * parameters / 1e9) ** 1.25
 
 
 class Stopping:
     """Judges each independent model's run; `settled` marks those that have converged."""
 
     def __init__(self, problem: Problem, tol: float) -> None:
-        self.tol, self.fell = tol, False
+        self.tol, self.fell = tol, np.zeros(problem.size, bool)
         # The first step may fall, from a start that lies below the variance floor.
         self.may_fall = int(problem.below_floors())
         self.history: list[np.ndarray] = []
         self.settled = np.zeros(problem.size, bool)
-        self.unit = problem.data.n * problem.model.n_features
+        n = problem.each_n
+        self.unit = (n.cpu().numpy()[:, 0] if torch.is_tensor(n) else n) * problem.model.n_features
         # As shares of the objective: a change that is only rounding, and a fall that is not.
         self.noise, self.fault = (
             (1e-15, 1e-9) if problem.model.dtype == torch.float64 else (1e-12, 1e-5)
@@ -46,18 +52,14 @@ class Stopping:
         ratio = (gains[1:] / np.maximum(gains[:-1], 1e-150)).max(0).clip(0.5, 1 - 0.0005 * window)
         return np.ptp(recent[-window - 1 :], axis=0) * ratio / (1 - ratio)
 
-    def update(
-        self, objective: np.ndarray, pending: np.ndarray | None, monotone: bool
-    ) -> Status | None:
+    def update(self, objective: np.ndarray, pending: np.ndarray | None, monotone: bool) -> None:
         history, scale = self.history, np.abs(objective) + self.unit
         history.append(objective)
         n_iter = len(history) - 1
         if monotone and n_iter > self.may_fall:
-            self.fell |= bool((objective < history[-2] - self.fault * scale).any())
+            self.fell |= objective < history[-2] - self.fault * scale
         if not self.tol or not n_iter:
-            return None
-        if self.fell:
-            return "decreased"
+            return
         noise, expected = self.noise * scale, 0.0 if pending is None else pending
         self.settled |= (np.abs(objective - history[-2]) <= noise) & (expected <= noise)
         if n_iter >= 3 * _WINDOW:
@@ -68,4 +70,22 @@ class Stopping:
         if monotone and n_iter > 6 * _WINDOW:  # only rounding lets it slip back or circle
             circling = objective <= history[-6 * _WINDOW - 1]
             self.settled |= circling & (expected < np.maximum(self.tol, self.fault * scale))
-        return "converged" if self.settled.all() else None
+
+    def verdict(self) -> Status | None:
+        if not (self.tol and (self.settled | self.fell).all()):
+            return None
+        return "decreased" if self.fell.any() else "converged"
+
+    def statuses(self, overall: Status) -> list[Any]:
+        """Each model's, where `overall` says why the others stopped."""
+        rest = "max_iter" if overall in ("converged", "decreased") else overall
+        return np.where(self.fell, "decreased", np.where(self.settled, "converged", rest)).tolist()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: torch.from_numpy(np.array(getattr(self, name))) for name in _STATE}
+        return {**state, "tol": self.tol}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history, self.may_fall = list(state["history"].numpy()), int(state["may_fall"])
+        if state["tol"] == self.tol:
+            self.settled, self.fell = state["settled"].numpy(), state["fell"].numpy()

@@ -1,8 +1,8 @@
 """Kernels replace tensor functions, never models or M-steps."""
 
-from . import chains, plain
+from . import chains, operators, plain
 from .chunks import chunk_size
-from .dispatch import Plan, select
+from .dispatch import Plan, is_traced, select, select_operator
 from .fused import Fused, FusedLinear
 from .products import times_rows
 from .scorers import Gaussians, Linear
@@ -15,7 +15,10 @@ __all__ = [
     "Plan",
     "chains",
     "chunk_size",
+    "is_traced",
+    "operators",
     "plain",
     "select",
+    "select_operator",
     "times_rows",
 ]

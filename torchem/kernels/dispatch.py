@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-__all__ = ["Plan", "choose", "is_traced", "select"]
+__all__ = ["Plan", "choose", "is_traced", "select", "select_operator"]
 
 _MODULES = {"numba": "cpu", "triton": "gpu"}
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.7
 _BACKENDS = ("auto", "torch", *_MODULES)
 
 
@@ -60,6 +61,19 @@ def choose(x: Tensor, plan: Plan, worthwhile: bool) -> str | None:
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend='numba' runs on the CPU, but the model is on {x.device}.")
     return "numba" if backend == "auto" else backend
+
+
+def select_operator(x: Tensor, n_components: int, plan: Plan) -> str | None:
+    """`select` under `torch.compile`, by name. An exported program gets plain torch."""
+    if not torch.compiler.is_compiling() or _is_exporting() or plan.backend == "torch":
+        return None
+    if plan.backend == "triton":
+        return None if x.dtype == torch.float64 else "gpu"
+    return (
+        "cpu"
+        if x.is_cpu and (plan.backend == "numba" or _worth_compiling(x, n_components))
+        else None
+    )
 
 
 def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:

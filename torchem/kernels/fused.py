@@ -20,7 +20,7 @@ from .chunks import chunk_size
 from .dispatch import Plan
 from .scorers import Linear, Scorer
 
-__all__ = ["Fused", "FusedLinear"]
+__all__ = ["Fused", "FusedLinear", "fisher_gradients", "result_of"]
 
 _FROM_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "scores": lambda scores: scores,
@@ -41,11 +41,11 @@ def _plain_chunk_size(x: Tensor, scorer: Scorer) -> int:
     return chunk_size(x, width)
 
 
-def _fisher_gradients(
-    backend: ModuleType, x: Tensor, scorer: Scorer, upstream: Tensor, needed: tuple[bool, ...]
+def fisher_gradients(
+    backend: ModuleType, x: Tensor, scorer: Scorer, upstream: Tensor, by_x: bool
 ) -> tuple[Tensor | None, ...]:
     """The gradient of the log-sums, from an E-step whose weights are the upstream gradient."""
-    moments, x_gradient = backend.gradients(x, scorer, upstream, needed[0])
+    moments, x_gradient = backend.gradients(x, scorer, upstream, by_x)
     if isinstance(scorer, Linear):
         return None, moments.first, moments.count
     whitener, first = scorer.whitener, moments.first
@@ -83,35 +83,33 @@ def _recomputed_gradients(
         return torch.cat(by_x) if by_x else None, *totals[1:]
 
 
+def result_of(backend: Any, name: str, x: Tensor, scorer: Scorer) -> tuple[Tensor, bool]:
+    """With whether the kernel gave it."""
+    if not _overflowed(result := getattr(backend, name)(x, scorer)):
+        return result, True
+    chunks = x.split(_plain_chunk_size(x, scorer))
+    return torch.cat([_FROM_SCORES[name](plain.scores(rows, scorer)) for rows in chunks], -1), False
+
+
 class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: ModuleType, name: str, kind: Any, x: Tensor, *parameters: Tensor
+        ctx: Any, backend: Any, name: str, kind: Any, x: Tensor, *parameters: Tensor
     ) -> Tensor:
-        scorer = kind(*parameters)
-        result = getattr(backend, name)(x, scorer)
-        ctx.backend, ctx.name, ctx.kind, ctx.overflowed = backend, name, kind, _overflowed(result)
+        result, ctx.by_kernel = result_of(backend, name, x, kind(*parameters))
+        ctx.backend, ctx.name, ctx.kind = backend, name, kind
         ctx.save_for_backward(x, *parameters)
-        if ctx.overflowed:
-            chunks = x.split(_plain_chunk_size(x, scorer))
-            parts = [_FROM_SCORES[name](plain.scores(rows, scorer)) for rows in chunks]
-            return torch.cat(parts, -1)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needed = ctx.saved_tensors, ctx.needs_input_grad[3:]
-        kind = ctx.kind
-        by_terms = kind is Linear and needed[0]
-        if ctx.name != "log_sum" or by_terms or ctx.overflowed or torch.is_grad_enabled():
-            return (
-                None,
-                None,
-                None,
-                *_recomputed_gradients(ctx.name, kind, inputs, upstream, needed),
-            )
-        x, scorer = inputs[0], kind(*inputs[1:])
-        return None, None, None, *_fisher_gradients(ctx.backend, x, scorer, upstream, needed)
+        inputs, needed, kind = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kind
+        suits = ctx.by_kernel and ctx.name == "log_sum" and not (kind is Linear and needed[0])
+        if suits and not torch.is_grad_enabled():
+            found = fisher_gradients(ctx.backend, inputs[0], kind(*inputs[1:]), upstream, needed[0])
+        else:
+            found = _recomputed_gradients(ctx.name, kind, inputs, upstream, needed)
+        return None, None, None, *found
 
 
 @dataclass(slots=True)

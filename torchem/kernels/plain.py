@@ -59,7 +59,7 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
     quadratic = (precision.flatten(-2) if full else precision).expand(*offset.shape, -1)
     coefficients = torch.cat([linear, -0.5 * quadratic], -1).flatten(0, -2)
     constant = (offset - 0.5 * (linear * mean).sum(-1)).reshape(-1, 1)
-    return torch.addmm(constant, coefficients, monomials.T).view(*offset.shape, len(x))
+    return torch.addmm(constant, coefficients, monomials.T).view(*offset.shape, x.shape[0])
 
 
 def moments(x: Tensor, shares: Tensor, origin: Tensor, full: bool) -> Moments:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Container
 from typing import Any
@@ -56,7 +57,8 @@ class Weight(Slot):
 
     @property
     def raw(self) -> nn.Parameter:  # type: ignore[override]
-        return self._home[0].get_parameter(self._home[1][0])
+        # Not get_parameter, which refuses the plain tensors of a functional call.
+        return functools.reduce(getattr, self._home[1][0].split("."), self._home[0])  # type: ignore[return-value]
 
     def _hold(self, parameter: nn.Parameter) -> None:
         module, paths = self._home
@@ -79,7 +81,7 @@ class Weight(Slot):
         """Let the start replace the values of a linear map that has not been trained here."""
         if self.linear:
             self._given = not doubted
-            self._remember(self.read().detach().cpu())
+            self.remember(self.read().detach().cpu())
 
 
 class Predictor(nn.Module):
@@ -88,7 +90,10 @@ class Predictor(nn.Module):
     Attributes:
         keyword: what the module returns: the value, or if `returns_raw` its raw form.
         linear: whether the raw form is an affine map of the covariates.
+        exact: whether that map is taken in float64, as unscaled covariates need.
     """
+
+    exact = True
 
     def __init__(
         self,
@@ -103,7 +108,7 @@ class Predictor(nn.Module):
         super().__init__()
         if next(module.parameters(), None) is None:
             raise ValueError(f"The module for {keyword} has no parameters. Pass a value instead.")
-        self.module = module.to(placement.device, placement.dtype)
+        self.module: Any = module.to(placement.device, placement.dtype)
         self.keyword, self.constraint, self.event_shape = (
             keyword,
             constraint,
@@ -144,13 +149,21 @@ class Predictor(nn.Module):
         slope, bias = self.weights["weight"].read(), self.weights.get("bias")
         return slope, slope.new_zeros(slope.shape[:-1]) if bias is None else bias.read()
 
+    def outputs(self, given: Any) -> Tensor:
+        """Of a linear module, `(*batch, U, n)`."""
+        if self.exact:
+            slope, intercept = self.affine()
+            return times_rows(slope, self.inputs(given, given.dtype)) + intercept.unsqueeze(-1)
+        slope, intercept = self.module.weight, self.module.bias
+        flat = torch.addmm(
+            intercept.reshape(-1, 1), slope.flatten(0, -2), self.inputs(given, slope.dtype).T
+        )
+        return flat.unflatten(0, intercept.shape)
+
     def forward(self, given: Tensor | None) -> Tensor:
         """The raw values in float64, `(*batch, n, *event)`; n is 1 with no covariates."""
         if self.linear:
-            assert given is not None
-            slope, intercept = self.affine()
-            raw = (times_rows(slope, self.inputs(given, given.dtype)) + intercept.unsqueeze(-1)).mT
-            return raw.unflatten(-1, self.event_shape)
+            return self.outputs(given).double().mT.unflatten(-1, self.event_shape)
         batch, dtype = self.batch_shape, next(self.module.parameters()).dtype
         arguments = (self.inputs(given, dtype),) if self.conditional and given is not None else ()
         if batch:

@@ -112,7 +112,7 @@ class Slot(nn.Module):
             if constraint.has_edges:
                 self.edge = torch.empty(shape, dtype=torch.int8, device=device)
         self.give(start)
-        self._remember(start)
+        self.remember(start)
 
     def _shape(self, batch_shape: tuple[int, ...]) -> tuple[int, ...]:
         shared = (*batch_shape[:-1], 1) if self.tied and batch_shape else batch_shape
@@ -124,7 +124,7 @@ class Slot(nn.Module):
         raw = torch.full(shape, self.around, dtype=torch.float64, device="cpu")
         return raw.normal_(self.around, self.noise, generator=generator) if self.noise else raw
 
-    def _remember(self, start: Tensor) -> None:
+    def remember(self, start: Tensor) -> None:
         """Keep the exact start until the first fit, to recognise it and to promote it."""
         self._start: Tensor | None = start.clone()
 
@@ -272,9 +272,9 @@ class Slot(nn.Module):
             self._given, start = False, self._placeholder(shape, generator)
             # A template's copies are new models, but a search's restarts keep the given zeros.
             (self.write if generator else self.give)(start.to(self.raw.device))
-            self._remember(start.where(self.read().isfinite().cpu(), self.read().detach().cpu()))
+            self.remember(start.where(self.read().isfinite().cpu(), self.read().detach().cpu()))
         elif start is not None:
-            self._remember(start.unsqueeze(position).expand(shape))
+            self.remember(start.unsqueeze(position).expand(shape))
 
     def extra_repr(self) -> str:
         return f"{tuple(self.raw.shape)}" + (", frozen" if self.frozen else "")

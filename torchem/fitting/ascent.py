@@ -1,0 +1,117 @@
+"""M-steps and natural-gradient steps, extrapolated together."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..numerics import finite, may_hold
+from ..parameters import Slot
+from .problem import Coordinates, Problem, Step
+from .quasi_newton import QuasiNewton, dot
+
+__all__ = ["Ascent"]
+
+# After this many rejections in a row, what was remembered is dropped.
+_PATIENCE = 3
+_STATE = ("point", "safe", "slope", "length", "rejections", "accepted", "gain")
+
+
+class Ascent:
+    """A trial point is kept only if the objective rises. Otherwise the next one lies nearer to the
+    plain M-step, which cannot fall.
+
+    Attributes, each with one row for each independent model:
+        point: the best values so far; `safe` is their M-step, and `slope` the slope there.
+        length: the share of the extrapolation to try.
+        rejections: in a row. At the limit nothing is remembered, as at the start.
+        accepted, gain: of the last trial, which the model now holds if it was accepted.
+    """
+
+    def __init__(self, problem: Problem, closed: list[Slot]) -> None:
+        self.problem, self.closed, self.request = problem, closed, problem.request(closed)
+        self.others = [slot for slot in problem.free if slot not in closed]
+        self.everything = Coordinates(problem, closed + self.others)
+        self.by_m_step, self.by_gradient = (
+            Coordinates(problem, closed),
+            Coordinates(problem, self.others),
+        )
+        if self.others:
+            problem.raise_to_floors()
+        self.point = self.safe = self.slope = self.everything.read()
+        rough = self.others and problem.information_is_rough
+        self.newton = QuasiNewton(self.point, self.by_m_step.width if rough else None)
+        self.length = self.point.new_ones(problem.size, 1)
+        self.rejections, self.gain = self.length * _PATIENCE, self.length * 0
+        self.accepted: Tensor | None = None
+        self.objective, *self.found = problem.evaluate_for(closed, self.others)
+
+    def _look(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        """The safe point beyond this one, and the slope here. The M-step moves the model."""
+        (sums, gradients), information = self.found, self.problem.information()
+        own, rest = point.split([self.by_m_step.width, self.by_gradient.width], 1)
+        slopes = (
+            [self.by_gradient.natural_slope(rest, gradients, information)] if self.others else []
+        )
+        if not self.closed:
+            return point, slopes[0]
+        self.problem.m_step(sums, self.request)
+        image = self.by_m_step.read()
+        slope = self.by_m_step.slope(own, image, information)
+        if not self.others:
+            return image, slope
+        return torch.cat([image, rest], 1), torch.cat([slope, *slopes], 2)
+
+    def _learn(self) -> None:
+        """From the last trial."""
+        if (accepted := self.accepted) is None:
+            self.safe, self.slope = self._look(self.point)
+            return
+        if may_hold(accepted):
+            trial = self.everything.read()
+            safe, slope = self._look(trial)
+            if may_hold(~accepted):
+                safe, slope = safe.where(accepted, self.safe), slope.where(accepted, self.slope)
+            self.newton.remember(finite(trial - self.point), self.slope, slope)
+            self.point, self.safe, self.slope = trial, safe, slope
+        self.length = (self.length * torch.where(accepted, 2.0, 0.25)).clamp_max(1.0)
+        self.rejections = (self.rejections + 1).masked_fill(accepted, 0.0)
+        # A gain of a nat a row comes from too far off to tell anything of the curvature here.
+        if may_hold(stale := (self.rejections >= _PATIENCE) | (self.gain > self.problem.each_n)):
+            self.newton.forget(stale)
+
+    def _propose(self) -> Tensor:
+        """Move the model to the next trial. Returns the gain that it should bring."""
+        direction, width = self.newton.direction(self.slope), self.by_m_step.width
+        expected = self.length * dot(direction, self.slope[0]) / 2
+        direction[:, :width].sub_(self.slope[1, :, :width])
+        self.everything.write(direction.mul_(self.length).add_(self.safe))
+        self.problem.raise_to_floors()
+        return expected
+
+    def advance(self) -> Step:
+        self._learn()
+        self.found = []  # a large model's sums would otherwise stay alive through the next pass
+        expected, problem = self._propose(), self.problem
+        reached, *self.found = problem.evaluate_for(self.closed, self.others)
+        self.gain = gain = problem.per_model(reached - self.objective)
+        self.accepted = accepted = (gain >= 0) & (gain < torch.inf)
+        if not self.others:  # a plain M-step falls only by rounding
+            accepted |= self.rejections >= _PATIENCE
+        if may_hold(~accepted):
+            self.everything.write(self.everything.read().where(accepted, self.point))
+            reached = problem.blend(accepted, reached, self.objective)
+        self.objective = reached
+        # A kept step that gained nothing shows that the expected gain was only rounding.
+        return Step(reached, expected.masked_fill(accepted & (gain <= 0), 0.0)[:, 0])
+
+    def state_dict(self) -> dict[str, Any]:
+        remembered = {name: getattr(self.newton, name) for name in ("memory", "oldest", "scale")}
+        return {"own": {name: getattr(self, name) for name in _STATE}, "newton": remembered}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for owner, values in ((self, state["own"]), (self.newton, state["newton"])):
+            for name, value in values.items():
+                setattr(
+                    owner, name, value.to(self.point.device) if torch.is_tensor(value) else value
+                )

@@ -1,0 +1,207 @@
+"""The methods for a `Network`: whole batches that never fall, and epochs of minibatches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data import Data, Dataset, Fields, Rows, Source
+from ..parameters import Slot
+from ..statistics import add_up
+from .feed import Feed
+from .network import Network, Terms, evaluating
+from .optimizers import Evaluation, Stepper
+from .options import Options
+from .problem import Problem, Step, raise_to_floors
+
+__all__ = ["Task", "by_epochs", "gradients_of", "whole_batches"]
+
+# Shorter steps that an iteration tries before it gives up on the optimizer's.
+_BACKTRACKS = 3
+_SAMPLED_ROWS = 2048
+
+
+@dataclass
+class _Codes:
+    network: Network
+    feed: Feed
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self.feed:
+            with evaluating(self.network), torch.no_grad():
+                inner = self.network.encode(batch).inner
+            yield inner
+
+
+class Task:
+    """A network and its data, which the model sees as codes."""
+
+    def __init__(
+        self, network: Network, data: Any, options: Options, batch_size: int | None
+    ) -> None:
+        self.network, self.batch_size = network, batch_size
+        self.feed = Feed(data, options.aligned, options.fields, network.model, batch_size)
+
+    def source(self) -> Source:
+        codes = _Codes(self.network, self.feed)
+        return Source(
+            codes if self.feed.whole is None else list(codes), {}, None, self.network.model
+        )
+
+    def problem(self, data: Dataset) -> Problem:
+        return _NetworkProblem(self, data)
+
+
+class _NetworkProblem(Problem):
+    """`data` holds the codes of the start, until `finish`."""
+
+    data: Dataset
+
+    def __init__(self, task: Task, data: Dataset) -> None:
+        super().__init__(task.network.model, data)
+        self.task, self.module = task, task.network
+        self.offset: Any = 0.0
+
+    def step_of(self, terms: Terms, **others: Any) -> Step:
+        objective = terms.objective + self.log_prior()
+        self.offset = (objective - terms.log_likelihood).cpu()
+        self.losses = {name: float(loss / terms.n) for name, loss in terms.losses.items()}
+        return Step(objective, **others)
+
+    def host_prior(self) -> Any:
+        return self.offset
+
+    def total(self, terms: Terms) -> Terms:
+        return terms.map(self.data.ranks.total)
+
+    def evaluate(self, feed: Feed) -> Terms:
+        with evaluating(self.module):
+            return self.total(add_up(map(self.module, feed)))
+
+    def scorer(self, data: Any, fields: Fields) -> Callable[[], tuple[float, float]]:
+        batch_size = (
+            self.task.batch_size if hasattr(data, "shape") or isinstance(data, dict) else None
+        )
+        feed = Feed(data, {}, fields, self.model, batch_size)
+
+        def score() -> tuple[float, float]:
+            terms = self.evaluate(feed)
+            return float(terms.log_likelihood / terms.n), float(terms.objective / terms.n)
+
+        return score
+
+    def sample(self) -> Rows:
+        parts: list[Rows] = []
+        codes = iter(_Codes(self.task.network, self.task.feed))
+        while sum(map(len, parts)) < _SAMPLED_ROWS and (inner := next(codes, None)):
+            parts.append(self.model.read_batch(inner))
+        rows = Rows.join(parts)
+        return Data([rows], len(rows), len(rows), self.data.spread).spaced(_SAMPLED_ROWS)
+
+    def finish(self, log_likelihood: Tensor) -> Tensor:
+        home = self.model.dtype, self.model.device
+        self.data = Dataset(
+            self.task.source(), self.model, home, self.data.plan, False, self.data.ranks
+        )
+        return self.evaluate(self.task.feed).log_likelihood.cpu()
+
+
+def gradients_of(objective: Tensor, n: Any, parameters: list[Any]) -> Evaluation:
+    """By `backward`, which DistributedDataParallel needs; zeros if the objective is not finite."""
+    for parameter in parameters:
+        parameter.grad = None
+    with torch.enable_grad():  # per row, so that float32 gradients stay in range for any n
+        (objective.sum() / n).backward(inputs=parameters)
+    usable = objective.isfinite().all()
+    gradients = [
+        torch.zeros_like(p) if p.grad is None else p.grad.where(usable, 0.0) * n for p in parameters
+    ]
+    return objective.detach(), gradients
+
+
+@torch.no_grad()
+def whole_batches(
+    problem: Any,
+    closed: list[Slot],
+    stepper_for: Callable[[Terms], tuple[Stepper | None, list[Any]]],
+) -> Iterator[Step]:
+    """An M-step on the codes, then the optimizer's step, shortened until it does not fall."""
+    network, batch, model = problem.module, problem.task.feed.whole, problem.model
+    request, total = problem.request(closed), problem.data.ranks.total
+
+    def encode() -> Any:
+        """Whitened by this batch alone, which the running moments then are."""
+        with evaluating(network):
+            if network.whitening is not None:
+                network.whitening.count.zero_()
+                network.whitening.training = True
+            return network.encode(batch)
+
+    def terms_of(encoded: Any) -> Terms:
+        with evaluating(network):
+            return network.terms(encoded)
+
+    def differentiate(encoded: Any) -> Evaluation:
+        with torch.enable_grad():
+            terms = terms_of(encoded)
+            objective = terms.objective + problem.log_prior() * terms.n / problem.data.n
+        objective, gradients = gradients_of(objective, terms.n, parameters)
+        return total(objective), list(total(tuple(gradients)))
+
+    with torch.enable_grad():
+        encoded = encode()
+        terms = terms_of(encoded)
+    stepper, parameters = stepper_for(terms)
+    pending = None
+    while True:
+        yield problem.step_of(problem.total(terms.map(Tensor.detach)), pending=pending)
+        model.maximize(total(model.expect_all([model.read_batch(encoded.inner)])[1]), request)
+        if stepper is not None:
+            objective, gradients = differentiate(encoded)
+            before = [parameter.clone() for parameter in parameters]
+            stepper.step(
+                parameters,
+                problem.data.n,
+                (objective, gradients),
+                lambda: differentiate(torch.enable_grad()(encode)()),
+            )
+            moves = [
+                (parameter - old).nan_to_num(0.0, 0.0, 0.0)
+                for parameter, old in zip(parameters, before)
+            ]
+            pending = add_up(
+                (g * move).sum().abs().double().view(1) for g, move in zip(gradients, moves)
+            )
+            for trial in range(_BACKTRACKS, -1, -1):
+                for parameter, old, move in zip(parameters, before, moves):
+                    parameter.copy_(old + move * (float(stepper.length) if trial else 0.0))
+                raise_to_floors(model, problem.data.spread)
+                with torch.enable_grad():
+                    encoded = encode()
+                terms = terms_of(encoded)
+                if not trial:
+                    break
+                stepper.adapt(accepted := total(terms.objective) + problem.log_prior() >= objective)
+                if accepted:
+                    break
+        else:
+            terms = terms_of(encoded)
+
+
+@torch.no_grad()
+def by_epochs(problem: Any, update: Callable[[dict[str, Any]], Terms]) -> Iterator[Step]:
+    """An epoch's objective adds its batches', each as the parameters then were."""
+    feed, problem.draws = problem.task.feed, True
+    count = max(problem.data.ranks.gather(feed.count))
+    yield problem.step_of(problem.evaluate(feed), monotone=False)
+    while True:
+        yield problem.step_of(
+            problem.total(
+                add_up(
+                    map(update, problem.data.ranks.in_step(feed.shuffled(problem.generator, count)))
+                )
+            ),
+            monotone=False,
+        )

@@ -1,0 +1,167 @@
+"""Mixtures as parts of a network."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .composites import GaussianMixture, Mixture
+from .data import Rows
+from .families import Normal
+from .families.columnwise import Columnwise
+from .families.covariance import LowRank
+from .families.elliptical import Elliptical
+from .kernels import is_traced
+from .model import Model
+from .numerics import log_sum_exp
+from .parameters import Device, Predictor, Slot
+
+__all__ = ["MixtureHead", "MixturePrior"]
+
+
+class _RowNormals(torch.autograd.Function):
+    """Scores without their constant, from values `(K, D, n)`, in a third of autograd's passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, means: Tensor, log_scales: Tensor) -> Tensor:
+        inverse = log_scales.neg().exp_()
+        z = (x - means).mul_(inverse)
+        ctx.save_for_backward(x, means, log_scales, z, inverse)
+        return torch.addcmul(log_scales, z, z, value=0.5).sum(1).neg_()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x, means, log_scales, z, inverse), upstream = ctx.saved_tensors, upstream.unsqueeze(1)
+        if torch.is_grad_enabled():  # a second derivative needs their graph
+            inverse = (-log_scales).exp()
+            z = (x - means) * inverse
+        weighted = z * upstream
+        by_mean, by_scale = weighted * inverse, torch.addcmul(-upstream, weighted, z)
+        return -by_mean.sum(0) if ctx.needs_input_grad[0] else None, by_mean, by_scale
+
+
+class MixtureHead(Mixture):
+    """A mixture density layer: its weights, and each unfrozen value, are linear in `given`.
+
+    Values that the component was given start the biases. Tied and low-rank covariances stay the
+    same for all rows. Run the trunk once, and pass its output.
+
+    >>> head = MixtureHead(16, Normal(n_features=2, covariance_type="diag"), 5)
+    >>> features, y = torch.randn(8, 16), torch.randn(8, 2)
+    >>> head(y, given=features).shape, head.sample(3, given=features).shape
+    (torch.Size([8]), torch.Size([3, 8, 2]))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        component: Model,
+        n_components: int,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if not isinstance(component, Model) or component.batch_shape or component.conditional:
+            raise TypeError(f"component must be one model of plain values, not {component!r}.")
+        template, starts = copy.deepcopy(component).to(device, dtype), {}  # type: Model, dict[tuple[int, str], Tensor]
+        place: Any = {"device": template.device, "dtype": template.dtype}
+        for index, family in enumerate(template.families()):
+            if not isinstance(family, Columnwise | Elliptical):
+                raise TypeError(f"{type(family).__name__} does not take a value for each row.")
+            for name, slot in family.slots.items():
+                if (
+                    slot.frozen
+                    or slot.tied
+                    or isinstance(slot.constraint, type(LowRank.constraint))
+                ):
+                    continue
+                if not slot.is_placeholder or slot.around:
+                    starts[index, name] = slot.raw.detach().flatten()
+                layer = nn.Linear(in_features, slot.raw.numel(), **place)
+                family.slots[name] = Predictor(
+                    layer,
+                    f"raw_{name}",
+                    True,
+                    slot.constraint,
+                    torch.Size(),
+                    slot.event_shape,
+                    slot.placement,
+                )
+        for module in template.modules():
+            if isinstance(module, Model):
+                module.conditional = any(family.predictors() for family in module.families())
+        super().__init__(
+            template, n_components, logits=nn.Linear(in_features, n_components, **place)
+        )
+        families = list(self.components.families())
+        for (index, name), start in starts.items():
+            families[index].slots[name].module.bias.detach().add_(start)
+        for predictor in (
+            one for family in self.families() for one in family.predictors().values()
+        ):
+            predictor.exact = False
+
+    def log_density(self, rows: Rows) -> Tensor:
+        normal = self.components
+        plain = type(normal) is Normal and not (
+            normal.structure.full or normal.missing or rows.plan.gaps
+        )
+        if (
+            not plain
+            or any(isinstance(slot, Slot) for slot in normal.slots.values())
+            or rows.labels is not None
+            or is_traced()
+        ):
+            return super().log_density(rows)
+        dtype = torch.promote_types(rows.x.dtype, torch.float32)
+        logits, means, log_scales = (
+            slot.outputs(rows.given).to(dtype)
+            for slot in (self.mixing.slots["probs"], *normal.slots.values())
+        )
+        scores = _RowNormals.apply(
+            rows.x.T.to(dtype).contiguous(), means, log_scales.expand_as(means)
+        )
+        total = (scores + logits.log_softmax(-2)).logsumexp(-2)
+        if self.batch_shape or not total.is_cpu or total.sum().isfinite():
+            return total - self.n_features / 2 * math.log(2 * math.pi)
+        return super().log_density(rows)  # float32 overflowed
+
+    def width(self, rows: Rows) -> int:
+        return -(-super().width(rows) // 16)  # autograd keeps every chunk's temporaries anyway
+
+
+class MixturePrior(GaussianMixture):
+    """A Gaussian mixture over a VAE's codes, whose posteriors are diagonal normals q.
+
+    E_q[log p(z)] has no closed form. Both calls use its tightest bound that treats the component
+    as independent of z, which is exact for one component, and as the variances go to 0.
+
+    >>> prior = MixturePrior(1, 2, means=[[0.0, 0.0]], covariances=1.0)
+    >>> prior.kl_divergence(torch.ones(2), torch.ones(2)).item()
+    1.0
+    """
+
+    def _joint(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Any]:
+        (rows, shape), normal, d = self.read(mean, "auto"), self.components, self.n_features
+        if variance.shape != mean.shape:
+            raise ValueError(
+                f"variance has shape {tuple(variance.shape)}, but mean {tuple(mean.shape)}."
+            )
+        precisions = normal.structure.precisions(normal.scatter.read(), d)
+        blur = precisions.expand(*precisions.shape[:-1], d) @ variance.reshape(-1, d).double().T
+        return self.per_row(self.joint, rows) - blur / 2, shape
+
+    def expected_log_prob(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """A lower bound on E_q[log p(z)] for each row: log Σₖ weights[k] exp E_q[log pₖ(z)]."""
+        joint, shape = self._joint(mean, variance)
+        return self.present(log_sum_exp(joint), shape)
+
+    def kl_divergence(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """An upper bound on KL(q ‖ p) for each row, so that the ELBO stays a bound."""
+        joint, shape = self._joint(mean, variance)
+        entropy = (
+            variance.reshape(-1, self.n_features).double().log() + math.log(2 * math.pi * math.e)
+        ).sum(-1) / 2
+        return self.present(-log_sum_exp(joint) - entropy, shape)
