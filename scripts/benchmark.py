@@ -5,7 +5,7 @@ Install the `benchmark` extra, and run it on an idle machine: python scripts/ben
 
 import argparse
 
-from bench import backward, defaults, families, hmm, iteration, resources
+from bench import backward, deep, defaults, families, hmm, iteration, resources
 from bench.libraries import RUNNERS
 
 
@@ -17,6 +17,7 @@ def main() -> None:
         "families": families.report,
         "logistic": families.report_logistic,
         "hmm": hmm.report,
+        "deep": deep.report,
         "optima": defaults.report_optima,
         "planted": defaults.report_planted,
         "passes": defaults.report_passes,

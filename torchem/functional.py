@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .data import sequences_of
 from .families.covariance import STRUCTURES
-from .kernels import Plan, chains
+from .kernels import Plan, chains, operators
 from .numerics import normalize
 from .statistics import Moments
 
@@ -96,6 +96,17 @@ def log_likelihood(
     >>> log_likelihood(half[0], half, half).exp()
     tensor(0.2500)
     """
+    padded = scores.ndim == 3 or lengths is None
+    if torch.compiler.is_compiling() and log_transition.ndim == 2 and padded:
+        batch = scores.to(torch.promote_types(scores.dtype, torch.float32)).reshape(
+            -1, *scores.shape[-2:]
+        )
+        b, t, k = batch.shape
+        lengths = torch.full((b,), t, device="cpu") if lengths is None else torch.as_tensor(lengths)
+        totals = operators.chain(
+            log_initial.double().expand(b, k), log_transition.double(), batch, lengths, backend
+        )[0]
+        return totals.reshape(scores.shape[:-2]).to(batch.dtype)
     chain, layout = _chain(log_initial, log_transition, scores, lengths)
     return layout.per_sequence(chains.log_likelihood(chain, Plan(backend))[0]).to(
         chain.scores.dtype

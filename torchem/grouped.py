@@ -79,13 +79,16 @@ def tiles_of(rows: Rows, n_groups: int, most: int | None = None, generator: Any 
     return Tiles(order[(start + place * real).clamp_max(len(rows) - 1)], real, owner, first)
 
 
-def one_of(model: Any) -> Any:
-    """A copy of the first model of a batch, without the batch axes."""
+def one_of(model: Any, index: int = 0) -> Any:
+    """A copy of one model of the flattened batch. Its placeholders stay placeholders."""
     axes, one = len(model.batch_shape), copy.deepcopy(model)
     if any(slot.batch_shape[:axes] != model.batch_shape for slot in model.find()):
         raise ValueError("With groups=, the models of the batch cannot share a tied value.")
     for slot in one.find():
-        slot.rearrange(lambda tensor: tensor.flatten(0, axes - 1)[0])
+        untouched = slot.untouched
+        slot.rearrange(lambda tensor: tensor.flatten(0, axes - 1)[index])
+        if untouched:
+            slot.remember(slot.read().detach().cpu())
     one._reshape(lambda shape: shape[axes:])
     return one
 

@@ -16,30 +16,44 @@ from .families.elliptical import Elliptical
 from .kernels import is_traced
 from .model import Model
 from .numerics import log_sum_exp
-from .parameters import Device, Predictor, Slot
+from .parameters import Device, Predictor
 
 __all__ = ["MixtureHead", "MixturePrior"]
 
 
-class _RowNormals(torch.autograd.Function):
-    """Scores without their constant, from values `(K, D, n)`, in a third of autograd's passes."""
+class _DiagonalHead(torch.autograd.Function):
+    """A head of diagonal normals. Its outputs are overwritten by their own gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, means: Tensor, log_scales: Tensor) -> Tensor:
-        inverse = log_scales.neg().exp_()
-        z = (x - means).mul_(inverse)
-        ctx.save_for_backward(x, means, log_scales, z, inverse)
-        return torch.addcmul(log_scales, z, z, value=0.5).sum(1).neg_()
+    def forward(ctx: Any, x: Tensor, given: Tensor, slope: Tensor, intercept: Tensor) -> Tensor:
+        (n, d), outputs = x.shape, torch.addmm(intercept.unsqueeze(1), slope, given.T).to(x.dtype)
+        k = len(outputs) // (2 * d + 1)
+        logits, (z, other) = outputs[:k].log_softmax(0), outputs[k:].view(2, k, d, n)
+        joint, inverse = logits - other.sum(1), other.neg().exp_()
+        torch.sub(x.T.contiguous(), z, out=z).mul_(inverse)
+        joint.sub_(torch.mul(z, z, out=other).sum(1), alpha=0.5)
+        peak = joint.amax(0)
+        posterior = joint.sub_(peak).clamp_min_(-60).exp_()  # exp is slow where it underflows
+        posterior.div_(mass := posterior.sum(0))
+        torch.sub(posterior, logits.exp_(), out=outputs[:k])
+        z.mul_(inverse.mul_(posterior.unsqueeze(1)))
+        other.sub_(1).mul_(posterior.unsqueeze(1))
+        ctx.save_for_backward(x, given, slope, intercept, outputs)
+        return mass.log_().add_(peak).sub_(d / 2 * math.log(2 * math.pi))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, means, log_scales, z, inverse), upstream = ctx.saved_tensors, upstream.unsqueeze(1)
-        if torch.is_grad_enabled():  # a second derivative needs their graph
-            inverse = (-log_scales).exp()
-            z = (x - means) * inverse
-        weighted = z * upstream
-        by_mean, by_scale = weighted * inverse, torch.addcmul(-upstream, weighted, z)
-        return -by_mean.sum(0) if ctx.needs_input_grad[0] else None, by_mean, by_scale
+        (x, given, slope, intercept, outputs), needed = ctx.saved_tensors, ctx.needs_input_grad
+        k, weight = len(outputs) // (2 * x.shape[1] + 1), upstream.unsqueeze(1)
+        if torch.is_grad_enabled():  # a second derivative needs the gradient's graph
+            outputs = torch.addmm(intercept.unsqueeze(1), slope, given.T).to(x.dtype)
+            means, log_scales = outputs[k:].view(2, k, -1, len(x))
+            terms = ((x.T - means) / log_scales.exp()).square() / 2 + log_scales
+            total = (outputs[:k].log_softmax(0) - terms.sum(1)).logsumexp(0).sum()
+            (outputs,) = torch.autograd.grad(total, outputs, create_graph=True)
+        by_x = -outputs[k:].view(2, k, -1, len(x))[0].sum(0).T * weight if needed[0] else None
+        by_given = outputs.T @ slope.to(outputs) * weight if needed[1] else None
+        return by_x, by_given, outputs @ (given * weight), outputs @ upstream
 
 
 class MixtureHead(Mixture):
@@ -104,32 +118,28 @@ class MixtureHead(Mixture):
             predictor.exact = False
 
     def log_density(self, rows: Rows) -> Tensor:
-        normal = self.components
-        plain = type(normal) is Normal and not (
-            normal.structure.full or normal.missing or rows.plan.gaps
-        )
-        if (
-            not plain
-            or any(isinstance(slot, Slot) for slot in normal.slots.values())
-            or rows.labels is not None
-            or is_traced()
-        ):
+        normal, x = self.components, rows.x
+        if self.batch_shape or type(normal) is not Normal or rows.labels is not None or is_traced():
             return super().log_density(rows)
-        dtype = torch.promote_types(rows.x.dtype, torch.float32)
-        logits, means, log_scales = (
-            slot.outputs(rows.given).to(dtype)
-            for slot in (self.mixing.slots["probs"], *normal.slots.values())
+        slots = self.mixing.slots["probs"], normal.location, normal.scatter
+        diagonal = (
+            all(isinstance(slot, Predictor) for slot in slots)
+            and slots[2].event_shape == x.shape[1:]
         )
-        scores = _RowNormals.apply(
-            rows.x.T.to(dtype).contiguous(), means, log_scales.expand_as(means)
+        if not diagonal or normal.missing or rows.plan.gaps or not len(x):
+            return super().log_density(rows)
+        slope = torch.cat([slot.module.weight.flatten(0, -2) for slot in slots])
+        intercept = torch.cat([slot.module.bias.flatten() for slot in slots])
+        x, given = (
+            x.to(torch.promote_types(x.dtype, torch.float32)),
+            slots[0].inputs(rows.given, slope.dtype),
         )
-        total = (scores + logits.log_softmax(-2)).logsumexp(-2)
-        if self.batch_shape or not total.is_cpu or total.sum().isfinite():
-            return total - self.n_features / 2 * math.log(2 * math.pi)
-        return super().log_density(rows)  # float32 overflowed
+        scores = _DiagonalHead.apply(x, given, slope, intercept)
+        overflowed = scores.is_cpu and not scores.sum().isfinite()
+        return super().log_density(rows) if overflowed else scores
 
     def width(self, rows: Rows) -> int:
-        return -(-super().width(rows) // 16)  # autograd keeps every chunk's temporaries anyway
+        return -(-super().width(rows) // 64)  # autograd keeps every chunk's temporaries anyway
 
 
 class MixturePrior(GaussianMixture):

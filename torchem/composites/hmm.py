@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import grouped
+from .. import functional, grouped
 from ..data import Batch, Layout, Rows, Tally, as_tensor, check_fields, is_listed, sequences_of
 from ..families.arguments import Shape, resolve_size
 from ..families.categorical import Choice
@@ -115,6 +115,14 @@ class HMM(Markov):
 
     def forward(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Tensor:
         """The log-probability of each sequence times its weight, `(B, *batch_shape)`; or no B."""
+        plain = not (
+            self.batch_shape
+            or self.lags
+            or self.moves.conditional
+            or aligned.keys() - {"given", "lengths"}
+        )
+        if torch.compiler.is_compiling() and plain and isinstance(x, Tensor):
+            return self._compiled(x, backend, **aligned)
         rows, layout = self.read(x, backend, **aligned)
         if rows.groups is None:
             scores = self.per_row(self.sequence_scores, rows)
@@ -124,6 +132,22 @@ class HMM(Markov):
             weight = rows.weight[self._starts(rows)[0]]
             scores = scores.where(weight != 0, 0.0) * weight
         return layout.per_sequence(Model.present(self, scores, scores.shape[-1:]))
+
+    def _compiled(self, x: Tensor, backend: str, given: Any = None, lengths: Any = None) -> Tensor:
+        """The forward pass with no shape that depends on the data."""
+        if lengths is not None and x.ndim == 3:
+            real = (
+                torch.arange(x.shape[1], device=x.device)
+                < torch.as_tensor(lengths, device=x.device)[:, None]
+            )
+            x = x.where(real[..., None], x[:, :1])
+            given = (
+                given
+                if given is None
+                else given.where(real.view(real.shape + (1,) * (given.ndim - 2)), 0)
+            )
+        terms = self.log_initial(), self.moves.log_probs(), self.emissions(x, given=given)
+        return functional.log_likelihood(*terms, lengths, backend=backend)
 
     def filter(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Any:
         """Each state's probability given the steps so far, `(*steps, *batch_shape, K)`."""

@@ -24,8 +24,6 @@ __all__ = ["Dataset"]
 _VIEWED_ROWS = 1 << 21
 # Converted data up to this size is kept between passes.
 _KEPT_BYTES = 96 << 20
-# Consecutive steps that a sample of sequences takes at a time.
-_WINDOW = 128
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -180,13 +178,3 @@ class Dataset(Data):
                 f"The data gave {self.n_rows} rows on its first pass and {n_rows} on a later one. "
                 "A fit needs the same rows on every pass."
             )
-
-    def sample(self, size: int, generator: torch.Generator) -> Rows:
-        """Up to `size` rows of positive weight, drawn evenly from the whole data."""
-        size = min(size, self.n_weighted)
-        window = 1 if self.length == 1 or size == self.n_weighted else min(_WINDOW, size)
-        # One draw from each of many equal stretches: no repeats, and no memory of order n.
-        edges = torch.arange(size // window + 1, device="cpu") * self.n_weighted // (size // window)
-        draws = torch.rand(size // window, generator=generator, dtype=torch.float64, device="cpu")
-        first = edges[:-1] + (draws * (edges.diff() - window + 1)).long()
-        return self.take((first[:, None] + torch.arange(window, device="cpu")).flatten())

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +17,9 @@ __all__ = ["Data", "Rows", "Tally", "spaced_positions", "stretches"]
 
 T = TypeVar("T")
 
+# Consecutive steps that a sample of sequences takes at a time.
+_WINDOW = 128
+
 
 def _leaves(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
@@ -26,18 +28,16 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _offsets(step: Any) -> Tensor:
-    step = step.cpu().numpy()
-    return torch.from_numpy(
-        np.concatenate([[0], np.flatnonzero(np.diff(step) != 1) + 1, [len(step)]])
-    )
+    starts = (step.diff() != 1).nonzero()[:, 0].cpu() + 1
+    return torch.cat([starts.new_zeros(1), starts, starts.new_full((1,), len(step))])
 
 
 def stretches(n: int, size: int, step: Tensor | None) -> list[slice]:
     """n rows in parts of `size`, each made longer where it would cut a sequence."""
     cuts = [*range(0, n, size), n]
     if step is not None and n > size:
-        offsets = _offsets(step).numpy()
-        cuts = np.unique(offsets[offsets.searchsorted(cuts)]).tolist()
+        offsets = _offsets(step)
+        cuts = offsets[torch.searchsorted(offsets, offsets.new_tensor(cuts))].unique().tolist()
     return [slice(start, stop) for start, stop in pairwise(cuts)]
 
 
@@ -136,8 +136,7 @@ class Rows:
 
     def chunks(self, width: int) -> list[Rows]:
         """Pieces that are small enough for temporaries of `width` numbers a row."""
-        size = chunk_size(self.x, width)
-        if size >= len(self):
+        if torch.compiler.is_compiling() or (size := chunk_size(self.x, width)) >= len(self):
             return [self]
 
         def split() -> list[Rows]:
@@ -155,7 +154,7 @@ class Rows:
     def weights(self) -> Tensor:
         """The weights in float64, ones by default."""
         if self.weight is None:
-            return self.x.new_ones(len(self), dtype=torch.float64)
+            return self.x.new_ones(self.x.shape[0], dtype=torch.float64)
         return self.weight
 
     @staticmethod
@@ -251,3 +250,13 @@ class Data:
             [part.map(Tensor.cpu) for part in parts if len(part)] or parts[:1]
         )
         return Rows.join([part for own in every for part in own])
+
+    def sample(self, size: int, generator: torch.Generator) -> Rows:
+        """Up to `size` rows of positive weight, drawn evenly from the whole data."""
+        size = min(size, self.n_weighted)
+        window = 1 if self.length == 1 or size == self.n_weighted else min(_WINDOW, size)
+        # One draw from each of many equal stretches: no repeats, and no memory of order n.
+        edges = torch.arange(size // window + 1, device="cpu") * self.n_weighted // (size // window)
+        draws = torch.rand(size // window, generator=generator, dtype=torch.float64, device="cpu")
+        first = edges[:-1] + (draws * (edges.diff() - window + 1)).long()
+        return self.take((first[:, None] + torch.arange(window, device="cpu")).flatten())

@@ -74,7 +74,7 @@ class Columnwise(Family):
         return x.isnan().all(-1, keepdim=True) if self.joint else x.isnan()
 
     def screen(self, x: Tensor, integrates: bool) -> Screened:
-        inside, verdict = self.supports(x.detach()), x.new_zeros(len(x), dtype=torch.float64)
+        inside, verdict = self.supports(x.detach()), x.new_zeros(x.shape[0], dtype=torch.float64)
         if not may_hold(~inside.all()):
             return Screened(x, None, verdict)
         bad = ~(inside | self._absent(x)) if integrates else ~inside

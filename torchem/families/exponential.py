@@ -92,7 +92,7 @@ class ExponentialFamily(Columnwise):
             return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(dtype), base
 
         def compute() -> tuple[Tensor, Tensor]:
-            chunks = [piece.x for piece in Rows(rows.x).chunks(self.n_features)]
+            chunks = [piece.x for piece in rows.but().chunks(self.n_features)]
             tables, bases = zip(*map(of_chunk, chunks))
             if len(chunks) == 1:
                 return tables[0], bases[0]

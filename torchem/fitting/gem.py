@@ -19,7 +19,7 @@ from .driver import check_model, fit
 from .feed import as_dict
 from .methods import accelerated_em, ascent, by_optimizer
 from .network import Encoded, Loss, Network, Terms, evaluating, leaves_of
-from .online import OnlineEM
+from .online import FORGETTING, OnlineEM
 from .optimizers import Evaluation, OptimizerLike, SchedulerLike, Stepper
 from .options import Options
 from .problem import Method, raise_to_floors
@@ -31,6 +31,8 @@ __all__ = ["GEMTrainer"]
 # Of the default Adam: for a model's own values, and for a network's weights.
 _LEARNING_RATE, _NETWORK_LEARNING_RATE = 1e-2, 1e-3
 _EPOCHS = 100
+# Codes keep moving, so running statistics must keep forgetting.
+_LEAST_RATE = 0.05
 
 
 class GEMTrainer:
@@ -46,9 +48,10 @@ class GEMTrainer:
             function gets the parameters of the model, the encoder and whatever the loss uses.
         encoder: a module applied to `x`, or to `given`. On `x` it must be frozen, or return
             `(codes, log_determinant)`, or come with a loss.
-        loss: from the codes and the batch, a dict, to a mean for each row or a dict of such terms.
+        loss: from the encoder's output and the batch, a dict, to a loss for each row or their
+            mean; or to a dict of such terms.
         encodes: "x" or "given".
-        whiten: the codes of an encoder on `x` that has only a loss to stop them from shrinking.
+        whiten: what the model sees of a trainable encoder on `x` that has no log-determinant.
         gradient: paths of parameters to move by gradient although they have a closed form.
         scheduler: or a function that makes one from the optimizer. It steps with the optimizer;
             `ReduceLROnPlateau` steps after each iteration of a fit, on the held-out loss if any.
@@ -81,6 +84,8 @@ class GEMTrainer:
         writer: Any = None,
         **online: Any,
     ) -> None:
+        if encoder is not None and not online.keys() & {"momentum", "schedule"}:
+            online["schedule"] = lambda t: max((t + 1) ** -FORGETTING, _LEAST_RATE)
         self.model, self.online = model, OnlineEM(model, **online)
         self.network = Network(model, encoder, encodes, loss, whiten)
         paths = [gradient] if isinstance(gradient, str) else list(gradient)
@@ -192,7 +197,9 @@ class GEMTrainer:
         else:
             count = resolve_size("epochs", epochs, default=options.get("max_iter", _EPOCHS))
             settings, method = replace(settings, max_iter=count, tol=0), self._by_epochs
-        return fit(self.model, task, settings, method, True, self)
+        # A search would fit the model's own layers to features that are about to change.
+        searches = self.network.encoder is None or not self.model.conditional
+        return fit(self.model, task, settings, method, searches, self)
 
     def _by_epochs(self, problem: Any) -> Any:
         self.online.n_rows, self.online.ranks = (
@@ -259,9 +266,8 @@ class GEMTrainer:
     def encode(self, x: Any) -> Tensor:
         """The codes that the model takes, whitened if they were in training."""
         with evaluating(self.network):
-            return self.network.encode(
-                as_dict({"x": x, self.network.encodes: x}, None, self.model)
-            ).codes
+            batch = as_dict({"x": x, self.network.encodes: x}, None, self.model)
+            return self.network.encode(batch).inner[self.network.encodes]
 
     def state_dict(self) -> dict[str, Any]:
         """The model, the encoder, a loss that is a module, and the state of both kinds of step."""

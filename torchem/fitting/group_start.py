@@ -1,4 +1,4 @@
-"""A start for each model of a batch from its own group's rows."""
+"""A start for each mixture of a batch from its own group's rows, all at once."""
 
 from typing import Any
 
@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from .. import grouped
-from ..composites.alternatives import Alternatives
-from ..composites.switch import Switch
 from ..data import Data, Rows
 from ..model import Model
 from ..parameters import Slot
@@ -87,12 +85,10 @@ def _settle(model: Model, data: Data, blocks: Any, slots: list[Slot]) -> None:
 
 
 def start_groups(
-    model: Model, data: Data, slots: list[Slot], restarts: int, generator: torch.Generator
+    model: Any, data: Data, slots: list[Slot], restarts: int, generator: torch.Generator
 ) -> None:
     """Move `slots` from the start on the pooled rows, which the model holds, to each group's."""
-    listed = isinstance(getattr(model, "components", None), Alternatives)
-    clusters = isinstance(model, Switch) and not listed and next(iter(data)).labels is None
-    if not clusters or not any(slot in slots for slot in model.components.find()):  # type: ignore[operator, union-attr]
+    if not any(slot in slots for slot in model.components.find()):
         return
     problem, pooled = Problem(model, data), [slot.read() for slot in model.find()]
     best, kept = None, pooled

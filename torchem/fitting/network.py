@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,7 @@ def leaves_of(result: Tensor) -> list[Tensor]:
 
 
 class Encoded(NamedTuple):
-    """A batch as it came and as the model takes it, with the total of its log-determinants."""
+    """A batch as it came and as the model takes it, and what the encoder returned."""
 
     batch: dict[str, Any]
     inner: dict[str, Any]
@@ -97,8 +98,11 @@ class Network(nn.Module):
         return self.encoder is None and self.loss is None
 
     def _placed(self, batch: dict[str, Any]) -> dict[str, Any]:
-        like = next((self.encoder or self.model).parameters(), None)
-        like = next(self.model.parameters()) if like is None else like
+        like = next(
+            chain(
+                () if self.encoder is None else self.encoder.parameters(), self.model.parameters()
+            )
+        )
 
         def place(name: str, value: Any) -> Any:
             if not isinstance(value, Tensor) or name == "lengths":
@@ -135,7 +139,8 @@ class Network(nn.Module):
             if self.loss is None:
                 raise ValueError(_COLLAPSES)
             if self.whitening is not None:
-                codes = self.whitening.to(codes.device)(codes, real)
+                white = self.whitening.to(codes.device)(codes, real)
+                return Encoded(batch, {**inner, "x": white}, codes, 0.0)
         return Encoded(batch, {**inner, self.encodes: codes}, codes, log_det)
 
     def _total(

@@ -121,6 +121,8 @@ class OnlineEM(nn.Module):
             if t == 1:
                 rate = self._rate(t, self._begin(batch, fields))
             rows = model.read_batch(batch, fields)
+            # So few rows leave a batch's own covariances singular, which float32 sums would retry.
+            rows.plan.precise = len(rows) < 2 * model.n_latent * model.n_features
             fresh = self._summarize(rows, t)
             if model.device.type == "cpu" and not fresh.usable():
                 source, home = Source([batch], {}, fields, model), (model.dtype, model.device)

@@ -1,6 +1,8 @@
 """The start: placeholders are set from the data, by one partition or by a search."""
 
 import copy
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +11,8 @@ from .. import grouped
 from ..composites import HMM, Mixture
 from ..composites.alternatives import Alternatives
 from ..composites.switch import Switch
-from ..data import Data, Dataset, Rows, column_spread
+from ..data import Data, Rows, column_spread
 from ..families import Normal
-from ..hooks import Request, Start
 from ..kmeans import Metric
 from ..model import Model
 from ..parameters import Weight
@@ -79,10 +80,10 @@ def _centres(
     return simple.components.centres()
 
 
-def start(model: Model, data: Dataset, options: Options, searches: bool) -> None:
+def start(model: Model, data: Data, options: Options, searches: bool) -> None:
     """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked."""
     if data.counts is not None:
-        _start_apart(model, data, options)
+        _start_apart(model, data, options, searches)
         return
     doubted = [slot for slot in model.find() if isinstance(slot, Weight) and slot.is_doubtful]
     if not doubted:
@@ -100,23 +101,46 @@ def start(model: Model, data: Dataset, options: Options, searches: bool) -> None
             own.write(other.read())
 
 
-def _start_apart(model: Model, data: Dataset, options: Options) -> None:
-    """Each group's model from one start on the pooled rows, and then from its own."""
+def _start_apart(model: Model, data: Data, options: Options, searches: bool) -> None:
+    """Each group's model from its own rows: all at once where that is possible, else in turn."""
     afresh = options.restarts is not None and options.restarts > 1
     slots = [s for s in model.find() if s.is_placeholder or (afresh and not s.frozen)]
     if not slots:
         return
-    one, generator = grouped.one_of(model), generator_for(options, data)
-    sample = data.sample(_sample_size(one, 0), generator).but(groups=None, memo={})
-    wanted = {own for own, theirs in zip(one.find(), model.find()) if theirs.is_placeholder}
-    pooled = Data.of(sample, data.spread, one.batch_shape, data.length)
-    one.initialize(
-        Start(pooled, sample, Request.of(wanted, data.spread, pooled.n), generator), Rows.weights
+    one, generator, count = (
+        grouped.one_of(model),
+        generator_for(options, data),
+        model.batch_shape.numel(),
     )
-    for own, theirs in zip(one.find(), model.find()):
-        if own in wanted:
-            theirs.write(own.constraint.softened(own.read(), 1 / len(sample)).expand_as(theirs.raw))
-    start_groups(model, data, slots, options.restarts or 1, generator)
+    sample = data.sample(_sample_size(one, 0), generator).but(groups=None, memo={})
+    start(
+        one,
+        Data.of(sample, data.spread, one.batch_shape, data.length),
+        Options(seed=generator.initial_seed()),
+        False,
+    )
+    listed = isinstance(getattr(model, "components", None), Alternatives)
+    together = not (listed or model.reads_values) and model.n_latent == max(model.n_labels, 1)
+    values = [own.read().expand(count, *own.raw.shape).clone() for own in one.find()]
+    if not together:
+        rows: Any = data.sample(count * _FEWEST_SAMPLED, generator)
+        for group in range(count):
+            if (
+                len(own := rows[torch.eq(rows.groups, group)].but(groups=None, memo={}))
+                >= model.n_latent
+            ):
+                one = grouped.one_of(model, group)
+                seeded = replace(options, seed=generator.initial_seed() + group)
+                start(
+                    one, Data.of(own, data.spread, one.batch_shape, data.length), seeded, searches
+                )
+                for value, slot in zip(values, one.find()):
+                    value[group] = slot.read()
+    for value, slot in zip(values, model.find()):
+        if slot.is_placeholder or (slot in slots and not together):
+            slot.write(slot.constraint.softened(value, 1 / len(sample)).view(slot.raw.shape))
+    if together and model.n_labels and sample.labels is None:
+        start_groups(model, data, slots, options.restarts or 1, generator)
 
 
 def generator_for(options: Options, data: Data) -> torch.Generator:
@@ -137,7 +161,7 @@ def _is_fresh(model: Model) -> bool:
     return model.centres() is None and all(one.linear for one in predictors)
 
 
-def _start(model: Model, data: Dataset, options: Options, searches: bool) -> None:
+def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
     placeholders = any(slot.is_placeholder for slot in model.find())
     fresh = placeholders and _is_fresh(model)
     asked = model.n_latent > 1 and options.restarts is not None and options.restarts > 1

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ..data import Data, Dataset, Fields, Rows, Source
+from ..numerics import finite
 from ..parameters import Slot
 from ..statistics import add_up
 from .feed import Feed
+from .loop import Snapshot
 from .network import Network, Terms, evaluating
 from .optimizers import Evaluation, Stepper
 from .options import Options
@@ -127,67 +129,59 @@ def whole_batches(
     closed: list[Slot],
     stepper_for: Callable[[Terms], tuple[Stepper | None, list[Any]]],
 ) -> Iterator[Step]:
-    """An M-step on the codes, then the optimizer's step, shortened until it does not fall."""
+    """The optimizer's step and then an M-step on the new codes, shortened until they do not fall.
+
+    Judging the two together lets the encoder take steps that the model has to follow.
+    """
     network, batch, model = problem.module, problem.task.feed.whole, problem.model
     request, total = problem.request(closed), problem.data.ranks.total
 
-    def encode() -> Any:
-        """Whitened by this batch alone, which the running moments then are."""
-        with evaluating(network):
-            if network.whitening is not None:
+    def evaluate(maximize: bool) -> tuple[Terms, Tensor]:
+        """With this rank's share of the objective, whose graph is kept."""
+        with evaluating(network), torch.enable_grad():
+            if network.whitening is not None:  # by this batch alone, which it then remembers
                 network.whitening.count.zero_()
                 network.whitening.training = True
-            return network.encode(batch)
+            encoded = network.encode(batch)
+            with torch.no_grad():
+                if maximize and closed:
+                    model.maximize(
+                        total(model.expect_all([model.read_batch(encoded.inner)])[1]), request
+                    )
+            terms = network.terms(encoded)
+            return terms, terms.objective + problem.log_prior() * terms.n / problem.data.n
 
-    def terms_of(encoded: Any) -> Terms:
-        with evaluating(network):
-            return network.terms(encoded)
-
-    def differentiate(encoded: Any) -> Evaluation:
-        with torch.enable_grad():
-            terms = terms_of(encoded)
-            objective = terms.objective + problem.log_prior() * terms.n / problem.data.n
-        objective, gradients = gradients_of(objective, terms.n, parameters)
+    def differentiate(terms: Terms, share: Tensor) -> Evaluation:
+        objective, gradients = gradients_of(share, terms.n, parameters)
         return total(objective), list(total(tuple(gradients)))
 
-    with torch.enable_grad():
-        encoded = encode()
-        terms = terms_of(encoded)
-    stepper, parameters = stepper_for(terms)
-    pending = None
+    terms, share = evaluate(False)
+    (stepper, parameters), pending = stepper_for(terms), None
     while True:
         yield problem.step_of(problem.total(terms.map(Tensor.detach)), pending=pending)
-        model.maximize(total(model.expect_all([model.read_batch(encoded.inner)])[1]), request)
-        if stepper is not None:
-            objective, gradients = differentiate(encoded)
-            before = [parameter.clone() for parameter in parameters]
-            stepper.step(
-                parameters,
-                problem.data.n,
-                (objective, gradients),
-                lambda: differentiate(torch.enable_grad()(encode)()),
-            )
-            moves = [
-                (parameter - old).nan_to_num(0.0, 0.0, 0.0)
-                for parameter, old in zip(parameters, before)
-            ]
-            pending = add_up(
-                (g * move).sum().abs().double().view(1) for g, move in zip(gradients, moves)
-            )
-            for trial in range(_BACKTRACKS, -1, -1):
-                for parameter, old, move in zip(parameters, before, moves):
-                    parameter.copy_(old + move * (float(stepper.length) if trial else 0.0))
-                raise_to_floors(model, problem.data.spread)
-                with torch.enable_grad():
-                    encoded = encode()
-                terms = terms_of(encoded)
-                if not trial:
-                    break
-                stepper.adapt(accepted := total(terms.objective) + problem.log_prior() >= objective)
+        if stepper is None:
+            terms, share = evaluate(True)
+            continue
+        known, snapshot, before = (
+            differentiate(terms, share),
+            Snapshot(model),
+            [p.clone() for p in parameters],
+        )
+        stepper.step(parameters, problem.data.n, known, lambda: differentiate(*evaluate(False)))
+        moves = [finite(parameter - old) for parameter, old in zip(parameters, before)]
+        pending = (
+            add_up((g * move).sum().double() for g, move in zip(known[1], moves)).abs().view(1)
+        )
+        for trials_left in range(_BACKTRACKS, -1, -1):
+            snapshot.restore()
+            for parameter, old, move in zip(parameters, before, moves):
+                parameter.copy_(old + move * (float(stepper.length) if trials_left else 0.0))
+            raise_to_floors(model, problem.data.spread)
+            terms, share = evaluate(True)
+            if trials_left:
+                stepper.adapt(accepted := total(share.detach()) >= known[0])
                 if accepted:
                     break
-        else:
-            terms = terms_of(encoded)
 
 
 @torch.no_grad()

@@ -25,6 +25,6 @@ def _budget(device: torch.device) -> int:
 
 def chunk_size(x: Tensor, width: int) -> int:
     """The rows in a chunk whose temporaries hold `width` numbers a row. 0 needs no chunks."""
-    if torch.compiler.is_compiling() or len(x) * width <= _HOST_BUDGET:
+    if len(x) * width <= _HOST_BUDGET:
         return max(len(x), 1)
     return max(_FEWEST_ROWS, _budget(x.device) // width)

@@ -1,6 +1,6 @@
-"""A Gaussian mixture's kernel as a custom operator, which `torch.compile` keeps in its graphs.
+"""The Gaussian mixture's and the chain's kernels as operators, which `torch.compile` keeps whole.
 
-Eager calls go around it, because an operator's first call imports the compiler.
+Eager calls go around them, because an operator's first call imports the compiler.
 """
 
 import importlib
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import chains
+from .dispatch import Plan
 from .fused import fisher_gradients, result_of
 from .scorers import Gaussians
 
-__all__ = ["log_sum"]
+__all__ = ["chain", "log_sum"]
 
 
 @torch.library.custom_op("torchem::log_sum", mutates_args=())
@@ -53,3 +55,56 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
 
 
 log_sum.register_autograd(_backward, setup_context=_save)
+
+
+def _padded_chain(
+    initial: Tensor, transition: Tensor, scores: Tensor, lengths: Tensor
+) -> tuple[chains.Chain, Tensor]:
+    """With which steps are real."""
+    lengths = lengths.cpu()
+    if len(bad := ((lengths < 1) | (lengths > scores.shape[1])).nonzero()):
+        raise ValueError(
+            f"Sequence {int(bad[0])} has length {int(lengths[bad[0]])}, not 1 to {scores.shape[1]}."
+        )
+    real = (torch.arange(scores.shape[1], device="cpu") < lengths[:, None]).to(scores.device)
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return chains.Chain(scores[real].T[None], initial[None], transition[None, None], offsets), real
+
+
+@torch.library.custom_op("torchem::chain", mutates_args=())
+def chain(
+    initial: Tensor, transition: Tensor, scores: Tensor, lengths: Tensor, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each padded sequence's log-likelihood, and its gradients by `scores` and `transition`."""
+    own, real = _padded_chain(initial, transition, scores, lengths)
+    each = own.transitions.expand(-1, len(lengths), -1, -1)
+    total, states, pairs = chains.smooth(
+        own._replace(transitions=each, varies=chains.BY_SEQUENCE), Plan(backend)
+    )
+    return (
+        total[0].clone(),
+        torch.zeros_like(scores).index_put_((real,), states[0].T),
+        pairs[0].contiguous(),
+    )
+
+
+@chain.register_fake
+def _(
+    initial: Tensor, transition: Tensor, scores: Tensor, lengths: Tensor, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    b = scores.shape[0]
+    return (
+        initial.new_empty(b),
+        torch.empty_like(scores),
+        transition.new_empty(b, *transition.shape),
+    )
+
+
+def _chain_backward(ctx: Any, upstream: Tensor, *_: Any) -> tuple[Any, ...]:
+    states, pairs = (part * upstream[:, None, None] for part in ctx.saved_tensors)
+    return states[:, 0], pairs.sum(0), states.to(ctx.saved_tensors[0].dtype), None, None
+
+
+chain.register_autograd(
+    _chain_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*output[1:])
+)
