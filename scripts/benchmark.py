@@ -5,7 +5,7 @@ Install the `benchmark` extra, and run it on an idle machine: python scripts/ben
 
 import argparse
 
-from bench import backward, deep, defaults, families, hmm, iteration, resources
+from bench import backward, deep, defaults, families, hmm, inference, iteration, resources, scale
 from bench.libraries import RUNNERS
 
 
@@ -18,6 +18,10 @@ def main() -> None:
         "logistic": families.report_logistic,
         "hmm": hmm.report,
         "deep": deep.report,
+        "inference": inference.report,
+        "disk": scale.report_disk,
+        "groups": scale.report_groups,
+        "ranks": scale.report_ranks,
         "optima": defaults.report_optima,
         "planted": defaults.report_planted,
         "passes": defaults.report_passes,

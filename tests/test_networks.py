@@ -152,14 +152,8 @@ def test_early_stopping_returns_to_the_best_held_out_iteration(by_network):
 
 
 def test_a_trainers_state_dict_resumes_its_steps():
-    def build():
-        loss = nn.Linear(2, 8)
-        loss.forward = lambda codes, batch: (
-            (nn.Linear.forward(loss, codes) - batch["x"]).square().sum(1)
-        )
-        return te.GEMTrainer(te.GaussianMixture(3, 2), encoder=nn.Linear(8, 2), loss=loss)
-
-    first, second = build(), build()
+    first, second = (autoencoder()[0] for _ in "ab")
+    first.network.encoder.eval(), second.network.encoder.eval()  # no dropout
     for batch in X.split(200):
         first.step(batch)
     second.load_state_dict(copy.deepcopy(first.state_dict()))

@@ -1,6 +1,7 @@
 """The example, the scripts and every Python snippet in the docs run."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,30 @@ def test_quickstart(tmp_path):
 
 def test_the_gdp_example_finds_the_great_moderation():
     assert re.search(r"198[34] to \d+: calm", run("examples/segment_gdp.py"))
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "wins"),
+    [
+        ("deep_clustering", ["--seeds=1", "--epochs=5"], False),
+        ("out_of_distribution", [], True),
+        ("noisy_labels", ["--epochs=12"], False),
+        ("mixture_density", ["--epochs=25"], True),
+        ("neural_hmm", ["--epochs=10"], True),
+    ],
+)
+def test_examples_print_a_figure_beside_a_baseline(script, arguments, wins, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    runpy.run_path(ROOT / f"examples/{script}.py")
+    first, second, *_ = map(float, re.findall(r"-?\d+\.\d+", capsys.readouterr().out))
+    assert first > second if wins else min(first, second) > 0.3
+
+
+def test_the_asymptotics_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--fits=500", f"--figure={tmp_path}/figure.png"])
+    runpy.run_path(ROOT / "examples/asymptotics.py")
+    assert 92 < float(re.findall(r"coverage (\S+)%", capsys.readouterr().out)[-1]) < 98
+    assert (tmp_path / "figure.png").stat().st_size > 10_000
 
 
 def test_gpu_check_dry_run():

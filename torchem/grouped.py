@@ -17,7 +17,7 @@ from .data import Rows
 from .kernels import Plan, chunk_size
 from .statistics import added_by_owner, tensors_of, with_tensors
 
-__all__ = ["Tiles", "one_of", "per_row", "tiles_of", "totals"]
+__all__ = ["Tiles", "in_order", "one_of", "per_row", "tiles_of", "totals"]
 
 Function = Callable[[Any, Rows], Any]
 
@@ -51,6 +51,16 @@ def _sorted(rows: Rows, n_groups: int) -> tuple[Tensor, Tensor]:
             f"has models 0 to {n_groups - 1}."
         )
     return groups.argsort(stable=True), groups.long().bincount(minlength=n_groups)
+
+
+def in_order(rows: Rows, n_groups: int) -> tuple[Rows, Tensor]:
+    """The rows sorted by group, and where each group ends."""
+
+    def compute() -> tuple[Rows, Tensor]:
+        order, sizes = _sorted(rows, n_groups)
+        return rows.but() if order.diff().eq(1).all() else rows[order], sizes.cumsum(0)
+
+    return rows.remember(("in order", n_groups), compute)
 
 
 def tiles_of(rows: Rows, n_groups: int, most: int | None = None, generator: Any = None) -> Tiles:

@@ -191,6 +191,10 @@ class Hooks(nn.Module):
         weights = rows.weights() if shares is None else shares
         return weighted_total(scores, shares), collect(weights.expand(*self.batch_shape, -1))
 
+    def expect_groups(self, rows: Rows) -> tuple[Tensor, Any] | None:
+        """`expect` for rows with groups, if a kernel serves them."""
+        return None
+
     def expected_statistics(self, count: Tensor) -> Any:
         """The mean of `statistics` over `count` draws from each model: its values as sums."""
         if self.closed_form_slots():

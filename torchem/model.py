@@ -456,7 +456,9 @@ class Model(Hooks):
     def _expect(self, rows: Rows) -> tuple[Tensor, Any]:
         if rows.groups is None:
             return self.expect(rows, rows.weight)
-        return grouped.totals(self, lambda one, own: one.expect_all([own]), rows)
+        return self.expect_groups(rows) or grouped.totals(
+            self, lambda one, own: one.expect_all([own]), rows
+        )
 
     def total(self, rows: Rows) -> Tensor:
         """The weighted log-likelihood, `(*batch_shape,)`, in float64."""

@@ -15,7 +15,7 @@ from .data import as_tensor
 from .families.elliptical import Elliptical
 from .model import Model
 
-__all__ = ["curves", "density", "ellipses", "states"]
+__all__ = ["curves", "density", "ellipses", "selection", "states"]
 
 _GRID = 120
 
@@ -105,6 +105,23 @@ def curves(*fits: Any, ax: Any = None) -> Any:
         ax.plot(_host(fit.history).reshape(len(fit.history), -1), marker=".")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="iteration", ylabel="objective")
+    return ax
+
+
+def selection(result: Any, ax: Any = None) -> Any:
+    """The criterion by the number of components, with a line for each kind of candidate."""
+    ax = ax or plt.gca()
+    kinds: dict[str, list[tuple[int, float]]] = {}
+    for row in result.table:
+        if row["status"] != "collapsed":
+            kinds.setdefault(row["model"].partition(", K=")[0], []).append(
+                (row["components"], row[result.criterion])
+            )
+    lines = [ax.plot(*zip(*sorted(points)), marker="o")[0] for points in kinds.values()]
+    for text in ax.legend(lines, list(kinds)).get_texts():
+        text.set_parse_math(False)  # users name the candidates
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="components", ylabel=result.criterion)
     return ax
 
 

@@ -19,15 +19,15 @@ from .iteration import CASES, Case
 from .timing import isolated
 
 
-def _resident(field: str) -> float:
+def resident(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def _growth(function: Callable[[], object]) -> float:
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     function()
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
 def _first_fit_overhead() -> float:

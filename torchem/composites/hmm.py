@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -289,6 +290,38 @@ class HMM(Markov):
             torch.stack(parts).unflatten(1, (count, m)).transpose(0, 1) for parts in (draws, path)
         )
         return x, states
+
+    def draw_like(self, rows: Rows, count: int, generator: Any) -> tuple[Tensor, Tensor | None]:
+        """Sequences of the same lengths, starts and covariates, `count` times; their `given`."""
+        logs, width = (
+            self.log_initial().view(1, 1, -1).expand(1, count, -1),
+            self.lags * self.n_features,
+        )
+        draw, drawn, pasts = self._draw_in_turn if self.lags else self._draw_at_once, [], []
+        for start, stop in pairwise(rows.offsets().tolist()):
+            own: Any = None if rows.given is None else rows.given[start:stop]
+            past, own = (own[:1, :width], own[:, width:]) if self.lags else (own, own)
+            given = (
+                None
+                if own is None or not own.numel()
+                else own.repeat(count, *(1,) * (own.ndim - 1))
+            )
+            drawn.append(
+                draw(logs, 0, stop - start, past, given, generator)[0].reshape(
+                    count, stop - start, -1
+                )
+            )
+            if self.lags:
+                whole = torch.cat(
+                    [past.view(1, self.lags, -1).flip(1).expand(count, -1, -1), drawn[-1]], 1
+                )
+                pasts.append(self.intake(whole)[0].given.view(count, stop - start, -1))
+        given = (
+            None if rows.given is None else rows.given.repeat(count, *(1,) * (rows.given.ndim - 1))
+        )
+        if given is not None and self.lags:
+            given[:, :width] = torch.cat(pasts, 1).flatten(0, 1)
+        return torch.cat(drawn, 1).flatten(0, 1), given
 
     def to_torch(self, given: Any = None) -> Any:
         raise self._lacks("a torch distribution, whose events have one size; export .emissions")

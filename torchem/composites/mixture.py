@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
+from .. import grouped
 from ..data import Data, Rows
+from ..families import Normal
 from ..families.arguments import Shape
 from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
-from ..kernels import Fused, Plan, is_traced
+from ..kernels import Fused, Plan, is_traced, select
 from ..model import Model
 from ..numerics import finite, log_sum_exp, normalize, weighted_total
 from ..parameters import Device, Information, Slot
@@ -215,6 +217,20 @@ class Mixture(Switch):
             return self._expect_in_torch(rows, shares)
         log_density, collect = self._examine(rows)
         return weighted_total(log_density, shares), collect(shares)  # type: ignore[arg-type]
+
+    def expect_groups(self, rows: Rows) -> tuple[Tensor, Any] | None:
+        gaussian = isinstance(self.components, Normal) and self._may_fuse(rows) and rows.x.is_cpu
+        if (
+            not gaussian
+            or rows.plan.backend == "triton"
+            or not select(rows.x, self.n_components, rows.plan)
+        ):
+            return None
+        ordered, ends = grouped.in_order(rows, self.batch_shape.numel())
+        fused: Any = self._fuse(ordered)
+        fused.ends = ends
+        result = fused.expect(ordered.weight, rows.plan)
+        return result and (result[0], (result[1].unsqueeze(-2), result[2]))
 
     def _expect_in_torch(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
         """`expect` for rows that overflowed the kernel's float32."""

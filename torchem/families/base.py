@@ -43,6 +43,8 @@ class Family(Model):
     closed_form: tuple[str, ...] = ()
     slots: Any
     priors: dict[str, Prior] = {}  # noqa: RUF012 (replaced, never changed)
+    # Whether the log-density has second derivatives by the parameters.
+    smooth = True
     # Whether NaN is integrated out.
     missing = False
     # A value inside the support, which stands in where one is masked out.

@@ -28,6 +28,7 @@ class Laplace(Columnwise):
     """
 
     closed_form, torch_class = ("scale",), torch.distributions.Laplace
+    smooth = False
     sharpness: ClassVar = {"scale": -1.0}
     loc, scale, log_scale = Reading(), Reading(), Reading("scale")
 

@@ -14,6 +14,7 @@ from ..parameters import (
     Constraint,
     Information,
     Positive,
+    Simplex,
     Slot,
 )
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
@@ -44,11 +45,14 @@ class _Mapped(Constraint):
         inside = self.constraint.check(value).all() and self.to_raw(value).isfinite().all()
         return None if inside else f"lie inside {self.constraint}"
 
-    def n_free(self, raw: Tensor, fixed: Tensor) -> int:
-        kind, d = type(self.constraint), raw.shape[-1]
+    def free(self, raw: Tensor) -> Tensor:
+        kind = type(self.constraint)
         if kind in (type(constraints.lower_cholesky), type(constraints.positive_definite)):
-            return raw.numel() // d * (d + 1) // 2
-        return raw.numel() - (kind is type(constraints.simplex)) * raw.numel() // d
+            return raw.isfinite().tril()
+        return Simplex().free(raw) if kind is type(constraints.simplex) else raw.isfinite()
+
+    def n_free(self, raw: Tensor, fixed: Tensor) -> int:
+        return int(self.free(raw).sum())
 
 
 def _constraint(constraint: Any) -> Constraint:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .loop import Snapshot
 from .problem import Problem
 
 __all__ = ["VERSION", "Checkpoint"]
@@ -61,7 +62,9 @@ class Checkpoint:
 
     def restore_values(self) -> None:
         problem, saved = self.problem, self.saved
-        problem.module.load_state_dict(saved["module"])
+        self._before = Snapshot(problem.module)
+        for name, tensor in problem.module.state_dict().items():
+            tensor.copy_(saved["module"][name])
         problem.data.spread = saved["spread"].to(problem.data.spread)
         problem.state = saved["state"]
 
@@ -71,6 +74,7 @@ class Checkpoint:
         if step.monotone and not torch.allclose(
             step.objective.cpu(), last, rtol=1e-5, atol=1e-6 * self.problem.data.n
         ):
+            self._before.restore()
             raise self._refusal("is of another fit: the data or the priors have changed")
         states = self.saved["generators"]
         for generator, state in zip(self._generators(), states[self.ranks.rank % len(states)]):

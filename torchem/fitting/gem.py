@@ -18,7 +18,7 @@ from .board import Board
 from .driver import check_model, fit
 from .feed import as_dict
 from .methods import accelerated_em, ascent, by_optimizer
-from .network import Encoded, Loss, Network, Terms, evaluating, leaves_of
+from .network import Encoded, Loss, Network, Terms, evaluating
 from .online import FORGETTING, OnlineEM
 from .optimizers import Evaluation, OptimizerLike, SchedulerLike, Stepper
 from .options import Options
@@ -92,10 +92,12 @@ class GEMTrainer:
         self._chosen = model.find(*paths) if paths else []
         self.log_dir, self.writer, self._board = log_dir, writer, None  # type: Any, Any, Board | None
         self._recipe, self._stepper = (optimizer, scheduler, clip), None  # type: Any, Stepper | None
+        # Loaded states of what does not exist until the first batch.
         self._saved_stepper: dict[str, Any] | None = None
+        self._saved_borrowed: dict[str, Tensor] = {}
         # What a loss uses shows only in its first graph.
         if isinstance(optimizer, Optimizer) or (optimizer is not None and loss is None):
-            self._stepper_for(None)
+            self._gradient_steps()
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -111,19 +113,12 @@ class GEMTrainer:
         free = [slot for slot in self.model.find() if not slot.frozen]
         return closed, [slot for slot in free if slot not in closed]
 
-    def _stepper_for(self, terms: Terms | None) -> tuple[Stepper | None, list[Any]]:
+    def _gradient_steps(self) -> tuple[Stepper | None, list[Any]]:
         """The optimizer, which is made at first need, and the parameters that it is to move."""
         closed, others = self._split()
         if self._stepper is None:
-            found = [
-                p for loss in (terms.losses.values() if terms else ()) for p in leaves_of(loss)
-            ]
             own = {slot.raw for slot in self.model.find()}
-            weights = [
-                p
-                for p in dict.fromkeys([*self.network.parameters(), *found])
-                if p.requires_grad and p not in own
-            ]
+            weights = [p for p in self.network.parameters() if p.requires_grad and p not in own]
             values, (optimizer, *settings) = [slot.raw for slot in others], self._recipe
             if not values and not weights:
                 return None, []
@@ -138,6 +133,12 @@ class GEMTrainer:
         )
         parameters = [p for p in held if p.requires_grad and p not in fixed]
         return self._stepper if parameters else None, parameters
+
+    def _borrow(self, batch: dict[str, Any]) -> None:
+        self.network.borrow(batch)
+        if self._saved_borrowed and self.network.borrowed is not None:
+            self.network.borrowed.load_state_dict(self._saved_borrowed)
+            self._saved_borrowed = {}
 
     def plan(self) -> dict[str, str]:
         """For each parameter: "closed form", "gradient", "frozen" or "not in the optimizer"."""
@@ -183,7 +184,7 @@ class GEMTrainer:
         self.online.running = None  # later steps go on from the fitted values
         if self.network.is_bare and epochs is None and batch_size is None:
             method: Method = partial(ascent, closed=closed) if others else accelerated_em
-            if others and any(self._recipe) and (stepper := self._stepper_for(None)[0]):
+            if others and any(self._recipe) and (stepper := self._gradient_steps()[0]):
                 method = partial(by_optimizer, stepper=stepper, closed=closed, safeguard=True)
             return fit(self.model, data, settings, method, True, self)
         if self.model.batch_shape:
@@ -191,9 +192,10 @@ class GEMTrainer:
         task = Task(
             self.network, data, settings, batch_size and resolve_size("batch_size", batch_size)
         )
+        self._borrow(next(iter(task.feed)) if self.network.loss is not None else {})
         self.network.calibrate(task.feed)
         if task.feed.whole is not None and epochs is None and batch_size is None:
-            method = partial(whole_batches, closed=closed, stepper_for=self._stepper_for)
+            method = partial(whole_batches, closed=closed, stepping=self._gradient_steps)
         else:
             count = resolve_size("epochs", epochs, default=options.get("max_iter", _EPOCHS))
             settings, method = replace(settings, max_iter=count, tol=0), self._by_epochs
@@ -222,6 +224,7 @@ class GEMTrainer:
         forward pass, and fields for the loss.
         """
         batch = as_dict(with_aligned(batch, **aligned), fields, self.model)
+        self._borrow(batch)
         terms, encoded = self._update(batch)
         if (self.log_dir or self.writer) and self.online.ranks.leads:
             self._board = self._board or Board(self.log_dir, self.writer)
@@ -245,7 +248,7 @@ class GEMTrainer:
             return Terms(mean * n, n, {}), encoded
         with torch.enable_grad():
             terms = network.terms(encoded)
-        (stepper, parameters), spread = self._stepper_for(terms), summary.spread()
+        (stepper, parameters), spread = self._gradient_steps(), summary.spread()
 
         @torch.enable_grad()
         def evaluate(terms: Terms | None = None) -> Evaluation:
@@ -270,7 +273,7 @@ class GEMTrainer:
             return self.network.encode(batch).inner[self.network.encodes]
 
     def state_dict(self) -> dict[str, Any]:
-        """The model, the encoder, a loss that is a module, and the state of both kinds of step."""
+        """The model, the encoder, the loss's parameters, and the state of both kinds of step."""
         stepper = self._stepper.state_dict() if self._stepper else self._saved_stepper
         return {
             "network": self.network.state_dict(),
@@ -279,7 +282,11 @@ class GEMTrainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.network.load_state_dict(state["network"])
+        own = dict(state["network"])
+        if self.network.borrowed is None:
+            names = [name for name in own if name.startswith("borrowed.")]
+            self._saved_borrowed = {name.partition(".")[2]: own.pop(name) for name in names}
+        self.network.load_state_dict(own)
         self.online.load_state_dict(state["online"])
         self._saved_stepper = state["stepper"]
         if self._stepper is not None and self._saved_stepper:

@@ -13,7 +13,7 @@ from ..data import FIELD_NAMES
 from ..model import Model
 from .whitening import Whitening
 
-__all__ = ["Encoded", "Loss", "Network", "Terms", "evaluating", "leaves_of"]
+__all__ = ["Encoded", "Loss", "Network", "Terms", "evaluating"]
 
 Loss = Callable[[Tensor, dict[str, Any]], Tensor | Mapping[str, Tensor]]
 
@@ -37,7 +37,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             vars(one)["training"] = True
 
 
-def leaves_of(result: Tensor) -> list[Tensor]:
+def _leaves_of(result: Tensor) -> list[Tensor]:
     """The Parameters that a result depends on, in a repeatable order."""
     waiting: list[Any] = [result.grad_fn]
     seen, leaves = {result.grad_fn, None}, []
@@ -92,6 +92,8 @@ class Network(nn.Module):
         self.model, self.encoder, self.encodes, self.loss = model, encoder, encodes, loss
         whitens = whiten and encoder is not None and encodes == "x" and loss is not None
         self.whitening = Whitening(model.n_features) if whitens else None
+        # The Parameters that a loss uses and no module here owns, as of a decoder in a closure.
+        self.borrowed: nn.ParameterList | None = None
 
     @property
     def is_bare(self) -> bool:
@@ -163,12 +165,20 @@ class Network(nn.Module):
     def terms(self, encoded: Encoded) -> Terms:
         model, rows = self.model, self.model.read_batch(encoded.inner)
         total = model.total(rows) + encoded.log_det
-        n, losses = (
-            rows.weights().sum(),
-            {} if self.loss is None else self.loss(encoded.codes, encoded.batch),
-        )
-        named = losses if isinstance(losses, Mapping) else {"loss": losses}
+        n, named = rows.weights().sum(), self._losses(encoded)
         return Terms(total, n, {name: n * loss.double().mean() for name, loss in named.items()})
+
+    def borrow(self, batch: dict[str, Any]) -> None:
+        """Find them, once, in the loss's graph."""
+        if self.borrowed is None and self.loss is not None:
+            with evaluating(self), torch.inference_mode(False), torch.enable_grad():
+                losses, own = self._losses(self.encode(batch)).values(), set(self.parameters())
+            found = dict.fromkeys(leaf for loss in losses for leaf in _leaves_of(loss))
+            self.borrowed = nn.ParameterList(leaf for leaf in found if leaf not in own)
+
+    def _losses(self, encoded: Encoded) -> Mapping[str, Tensor]:
+        losses = {} if self.loss is None else self.loss(encoded.codes, encoded.batch)
+        return losses if isinstance(losses, Mapping) else {"loss": losses}
 
     def forward(self, batch: dict[str, Any]) -> Terms:
         return self.terms(self.encode(batch))

@@ -127,7 +127,7 @@ def gradients_of(objective: Tensor, n: Any, parameters: list[Any]) -> Evaluation
 def whole_batches(
     problem: Any,
     closed: list[Slot],
-    stepper_for: Callable[[Terms], tuple[Stepper | None, list[Any]]],
+    stepping: Callable[[], tuple[Stepper | None, list[Any]]],
 ) -> Iterator[Step]:
     """The optimizer's step and then an M-step on the new codes, shortened until they do not fall.
 
@@ -156,7 +156,7 @@ def whole_batches(
         return total(objective), list(total(tuple(gradients)))
 
     terms, share = evaluate(False)
-    (stepper, parameters), pending = stepper_for(terms), None
+    (stepper, parameters), pending = stepping(), None
     while True:
         yield problem.step_of(problem.total(terms.map(Tensor.detach)), pending=pending)
         if stepper is None:

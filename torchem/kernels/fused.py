@@ -119,6 +119,8 @@ class Fused:
     backend: ModuleType
     x: Tensor
     scorer: Scorer
+    # For `expect` on the host: where each model's own rows end.
+    ends: Tensor | None = None
 
     def _call(self, name: str) -> Tensor:
         return _Kernel.apply(self.backend, name, type(self.scorer), self.x, *self.scorer)
@@ -153,6 +155,7 @@ class Fused:
     def _statistics(self, plan: Plan, name: str, weights: Tensor | None) -> tuple[Tensor, Moments]:
         """Weights of any scale, brought into float32's range and back."""
         run = partial(self.backend.statistics, self.x, self.scorer, plan)
+        run = run if self.ends is None else partial(run, ends=self.ends)
         if weights is None:
             return run()
         scale = weights.amax().double().clamp_min(1e-300)

@@ -51,6 +51,14 @@ class Constraint:
         """The degrees of freedom, where `fixed` marks structural edges."""
         return int((~fixed).sum())
 
+    def free(self, raw: Tensor) -> Tensor:
+        """Entries that fix the value nearby, with none to spare, while the others are held."""
+        return raw.isfinite()
+
+    def logarithmic(self, raw: Tensor) -> Tensor:
+        """Which entries are logarithms or logits."""
+        return torch.full_like(raw, self.longest_step == LONGEST_LOG_STEP, dtype=torch.bool)
+
     def softened(self, raw: Tensor, least: float) -> Tensor:
         """With no probability or rate below `least`."""
         return raw
@@ -135,6 +143,9 @@ class Direction(Constraint):
     def n_free(self, raw: Tensor, fixed: Tensor) -> int:
         return raw.numel() - raw.shape[:-1].numel()
 
+    def free(self, raw: Tensor) -> Tensor:
+        return raw.isfinite().scatter(-1, raw.abs().argmax(-1, True), False)
+
 
 class Simplex(Constraint):
     """Sums to one on the last axis, stored as logits."""
@@ -161,6 +172,9 @@ class Simplex(Constraint):
 
     def softened(self, raw: Tensor, least: float) -> Tensor:
         return self.logs(raw).clamp_min(math.log(least))
+
+    def free(self, raw: Tensor) -> Tensor:
+        return raw.isfinite().scatter(-1, raw.argmax(-1, True), False)
 
 
 class Variances(Constraint):
@@ -221,6 +235,12 @@ class PositiveDefinite(Variances):
         d = raw.shape[-1]
         return raw.shape[:-2].numel() * d * (d + 1) // 2
 
+    def free(self, raw: Tensor) -> Tensor:
+        return raw.isfinite().tril()
+
+    def logarithmic(self, raw: Tensor) -> Tensor:
+        return raw.isfinite().tril().triu()
+
     def log_scales(self, raw: Tensor) -> Tensor:
         return raw.diagonal(dim1=-2, dim2=-1)
 
@@ -247,6 +267,12 @@ class Factors(Variances):
         d, rank = raw.shape[-2], raw.shape[-1] - 1
         free = min(d * (rank + 1) - rank * (rank - 1) // 2, d * (d + 1) // 2)
         return raw.shape[:-2].numel() * free
+
+    def free(self, raw: Tensor) -> Tensor:
+        return raw.isfinite().tril(1)  # the others would only rotate the factors
+
+    def logarithmic(self, raw: Tensor) -> Tensor:
+        return (torch.arange(raw.shape[-1], device=raw.device) == 0).expand(raw.shape)
 
     def log_scales(self, raw: Tensor) -> Tensor:
         return raw[..., 0]

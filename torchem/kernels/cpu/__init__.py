@@ -107,6 +107,7 @@ def _accumulate(
     weight: Tensor | None = None,
     shares: Tensor | None = None,
     x_gradient: Tensor | None = None,
+    ends: Tensor | None = None,
 ) -> tuple[Tensor, Moments]:
     """The weighted total of the log-sums, and moments whose products are taken in `dtype`.
 
@@ -141,6 +142,7 @@ def _accumulate(
         _DENSE_WITH_ONE_ORIGIN if one_origin else _dense_share(d, full, lanes, block),
         one_origin,
         _flat(x_gradient, x.dtype),
+        _flat(ends, torch.int64),
     )
     shapes = shape[:-1], shape, shape, (*shape, padded), (*shape, padded, padded if full else 1)
     sizes = [torch.Size(part).numel() for part in shapes]
@@ -159,7 +161,8 @@ def _accumulate(
         )
         return sums
 
-    sums, *others = over_rows(task, n, width, _work(x, origin, full))
+    work = _work(x, origin, full) // (1 if ends is None else len(ends))
+    sums, *others = over_rows(task, n, width, work)
     for other in others:
         sums += other
     total, count, _, first, second = (part.view(to) for part, to in zip(sums.split(sizes), shapes))
@@ -207,11 +210,15 @@ def statistics(
     *,
     weight: Tensor | None = None,
     shares: Tensor | None = None,
+    ends: Tensor | None = None,
 ) -> tuple[Tensor, Moments]:
-    """The total and moments, in float64 from the first pass that float32 cannot resolve."""
+    """The total and moments, in float64 from the first pass that float32 cannot resolve.
+
+    With `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
+    """
 
     def run(dtype: torch.dtype) -> tuple[Tensor, Moments]:
-        return _accumulate(x, scorer, dtype, weight=weight, shares=shares)
+        return _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
 
     if isinstance(scorer, Linear):
         return run(x.dtype)

@@ -111,14 +111,15 @@ def accumulate(
     whitener: Array, whitener_stride: int, model_stride: int, offset: Array, form: int,
     weight: Array, weight_stride: int, given_shares: Array, origin: Array, padded: int,
     block: int, negligible: float, dense_share: float, one_origin: bool, x_gradient: Array,
-    log_likelihood: Array, count: Array, mass: Array, first: Array, second: Array,
+    ends: Array, log_likelihood: Array, count: Array, mass: Array, first: Array, second: Array,
     scratch: Array, stage: Array, chosen: Array,
 ) -> None:  # fmt: skip
     """Add each component's weighted moments about `origin`, in the precision of `origin`.
 
     The weights are the posterior times `weight`, or else `given_shares` (M, K, n). A row is
     skipped where its share is below `negligible` times the component's mean share so far, so
-    what is skipped is below rounding for a nearly empty component too.
+    what is skipped is below rounding for a nearly empty component too. With `ends`, each model
+    meets only the rows from the end of the one before up to its own.
     """
     rows = pointer(scratch)
     zero = wide_zero(rows)
@@ -131,13 +132,19 @@ def accumulate(
     log_sum, shares = row_weight + width, row_weight + 2 * width
     full = form == FULL
     moment_size = padded * padded if full else padded
-    for begin in range(start, stop, block):
-        size = min(block, stop - begin)
+    end, owner = start, 0
+    while end < stop:
+        begin, end = end, min(end + block, stop)
+        if ends.size:
+            while ends[owner] <= begin:
+                owner += 1
+            end = min(end, ends[owner])
+        size = end - begin
         n_tiles = (size + width - 1) // width
         for t in range(n_tiles):
             source = pointer(x) + (begin + t * width) * d
             load_tile(source, size - t * width, d, rows + t * width * d, tiles + t * tile_stride)
-        for model in range(models):
+        for model in range(owner, owner + 1 if ends.size else models):
             centres, offsets = pointer(mean) + model * k * d, pointer(offset) + model * k
             factors = pointer(whitener) + model * model_stride
             for t in range(n_tiles):

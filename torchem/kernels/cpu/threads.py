@@ -18,7 +18,7 @@ __all__ = ["over_rows"]
 Result = TypeVar("Result")
 
 # Multiply-adds that repay waking one more thread.
-_WORK_PER_THREAD = 1 << 22
+_WORK_PER_THREAD = 1 << 21
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
