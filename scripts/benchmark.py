@@ -5,7 +5,18 @@ Install the `benchmark` extra, and run it on an idle machine: python scripts/ben
 
 import argparse
 
-from bench import backward, deep, defaults, families, hmm, inference, iteration, resources, scale
+from bench import (
+    backward,
+    deep,
+    defaults,
+    families,
+    hmm,
+    inference,
+    iteration,
+    resources,
+    scale,
+    sweep,
+)
 from bench.libraries import RUNNERS
 
 
@@ -22,6 +33,8 @@ def main() -> None:
         "disk": scale.report_disk,
         "groups": scale.report_groups,
         "ranks": scale.report_ranks,
+        "sweep": sweep.report,
+        "cliffs": sweep.report_cliffs,
         "optima": defaults.report_optima,
         "planted": defaults.report_planted,
         "passes": defaults.report_passes,

@@ -33,14 +33,27 @@ def test_a_heads_draws_have_a_score_of_mean_zero(name):
     assert head.posterior(head.sample(given=given[:5]), given=given[:5]).shape == (5, 2)
 
 
+@pytest.mark.parametrize("backend", ["torch", "numba"])
 @pytest.mark.parametrize("kind", ["diag", "spherical", "full"])
-def test_a_head_equals_mixture_same_family(kind):
+def test_a_head_equals_mixture_same_family(kind, backend):
     head = te.MixtureHead(3, te.Normal(n_features=2, covariance_type=kind), 4, dtype=torch.float64)
     y, given = (torch.randn(7, size, dtype=torch.float64, requires_grad=True) for size in (2, 3))
-    scores = head(y, given=given), head.to_torch(given).log_prob(y)
+    scores = head(y, given=given, backend=backend), head.to_torch(given).log_prob(y)
     assert_close(*scores)
     assert_close(*(torch.autograd.grad(score.sum(), [y, given, *free(head)]) for score in scores))
-    assert torch.autograd.gradgradcheck(lambda y, given: head(y, given=given), (y, given))
+    assert torch.autograd.gradgradcheck(
+        lambda y, given: head(y, given=given, backend=backend), (y, given)
+    )
+
+
+@pytest.mark.parametrize("log_scale", [-20.0, -50.0, 70.0])
+def test_a_heads_kernel_at_extreme_scales(log_scale):
+    head = te.MixtureHead(3, te.Normal(covariance_type="diag", log_scale=[log_scale] * 2), 4)
+    y, given = torch.randn(77, 2) * torch.tensor(log_scale).exp(), torch.zeros(77, 3)
+    head.assign("components.raw_mean.bias", 0.0)
+    assert_close(
+        head(y, given=given, backend="numba"), head(y.double(), given=given, backend="torch")
+    )
 
 
 def test_a_head_integrates_gaps_out_of_full_covariances():

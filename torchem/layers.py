@@ -13,47 +13,12 @@ from .families import Normal
 from .families.columnwise import Columnwise
 from .families.covariance import LowRank
 from .families.elliptical import Elliptical
-from .kernels import is_traced
+from .kernels import head_scores, is_traced
 from .model import Model
 from .numerics import log_sum_exp
 from .parameters import Device, Predictor
 
 __all__ = ["MixtureHead", "MixturePrior"]
-
-
-class _DiagonalHead(torch.autograd.Function):
-    """A head of diagonal normals. Its outputs are overwritten by their own gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, given: Tensor, slope: Tensor, intercept: Tensor) -> Tensor:
-        (n, d), outputs = x.shape, torch.addmm(intercept.unsqueeze(1), slope, given.T).to(x.dtype)
-        k = len(outputs) // (2 * d + 1)
-        logits, (z, other) = outputs[:k].log_softmax(0), outputs[k:].view(2, k, d, n)
-        joint, inverse = logits - other.sum(1), other.neg().exp_()
-        torch.sub(x.T.contiguous(), z, out=z).mul_(inverse)
-        joint.sub_(torch.mul(z, z, out=other).sum(1), alpha=0.5)
-        peak = joint.amax(0)
-        posterior = joint.sub_(peak).clamp_min_(-60).exp_()  # exp is slow where it underflows
-        posterior.div_(mass := posterior.sum(0))
-        torch.sub(posterior, logits.exp_(), out=outputs[:k])
-        z.mul_(inverse.mul_(posterior.unsqueeze(1)))
-        other.sub_(1).mul_(posterior.unsqueeze(1))
-        ctx.save_for_backward(x, given, slope, intercept, outputs)
-        return mass.log_().add_(peak).sub_(d / 2 * math.log(2 * math.pi))
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, given, slope, intercept, outputs), needed = ctx.saved_tensors, ctx.needs_input_grad
-        k, weight = len(outputs) // (2 * x.shape[1] + 1), upstream.unsqueeze(1)
-        if torch.is_grad_enabled():  # a second derivative needs the gradient's graph
-            outputs = torch.addmm(intercept.unsqueeze(1), slope, given.T).to(x.dtype)
-            means, log_scales = outputs[k:].view(2, k, -1, len(x))
-            terms = ((x.T - means) / log_scales.exp()).square() / 2 + log_scales
-            total = (outputs[:k].log_softmax(0) - terms.sum(1)).logsumexp(0).sum()
-            (outputs,) = torch.autograd.grad(total, outputs, create_graph=True)
-        by_x = -outputs[k:].view(2, k, -1, len(x))[0].sum(0).T * weight if needed[0] else None
-        by_given = outputs.T @ slope.to(outputs) * weight if needed[1] else None
-        return by_x, by_given, outputs @ (given * weight), outputs @ upstream
 
 
 class MixtureHead(Mixture):
@@ -134,7 +99,7 @@ class MixtureHead(Mixture):
             x.to(torch.promote_types(x.dtype, torch.float32)),
             slots[0].inputs(rows.given, slope.dtype),
         )
-        scores = _DiagonalHead.apply(x, given, slope, intercept)
+        scores = head_scores(x, given, slope, intercept, rows.plan)
         overflowed = scores.is_cpu and not scores.sum().isfinite()
         return super().log_density(rows) if overflowed else scores
 

@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torchem as te
 
 from . import datasets
 from .resources import resident
-from .timing import fastest, isolated, per_iteration
+from .timing import fastest, isolated
 
 _BLOCK, _D, _K = 1_000_000, 16, 16
 
@@ -24,10 +25,11 @@ def _start(x: np.ndarray) -> te.GaussianMixture:
 
 
 def _iteration(start: te.GaussianMixture, x: np.ndarray, **options: object) -> float:
-    options |= {"accelerate": False, "tol": 0, "progress": False}
-    return per_iteration(
-        lambda count: te.em(copy.deepcopy(start), x, max_iter=count, **options), 3, 0.0
-    )
+    """The shortest of several."""
+    stamps, count = [], max(3, 20 * _BLOCK // len(x))
+    options |= {"accelerate": False, "tol": 0, "progress": False, "max_iter": count}
+    te.em(copy.deepcopy(start), x, callback=lambda _: stamps.append(time.perf_counter()), **options)
+    return np.diff(stamps).min()
 
 
 def _from_disk(path: Path, n: int) -> tuple[float, float, float]:

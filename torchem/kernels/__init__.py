@@ -4,6 +4,7 @@ from . import chains, operators, plain
 from .chunks import chunk_size
 from .dispatch import Plan, is_traced, select, select_operator
 from .fused import Fused, FusedLinear
+from .heads import head_scores
 from .products import times_rows
 from .scorers import Gaussians, Linear
 
@@ -15,6 +16,7 @@ __all__ = [
     "Plan",
     "chains",
     "chunk_size",
+    "head_scores",
     "is_traced",
     "operators",
     "plain",

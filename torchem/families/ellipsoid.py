@@ -1,0 +1,291 @@
+"""A location and a scatter matrix: their values, and the distances of rows from them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data import Rows
+from ..kernels import Fused, Gaussians, plain, select
+from ..parameters import Constraint, Predictor, Slot
+from ..statistics import Bordered, Moments
+from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
+from .base import Family, average
+from .covariance import LowRank, Scatter
+from .gaps import Gaps
+from .surveys import Survey
+
+__all__ = ["Ellipsoid", "Measured"]
+
+
+class Measured(NamedTuple):
+    """As in `Survey`, with the count of observed entries, and sums under weights and shares."""
+
+    distance: Tensor
+    log_det: Tensor
+    size: Tensor | int
+    collect: Callable[[Tensor, Tensor], Any]
+
+
+class Ellipsoid(Family):
+    """A density that depends on x through its Mahalanobis distance from a location."""
+
+    # Of the location's slot and the scatter's.
+    names = ("mean", "covariance")
+    branches = False
+
+    def __init__(self, common: Common, location: Any, scatter: Scatter, *others: Argument) -> None:
+        centre = Argument(Constraint(), {self.names[0]: location}, noise=1.0)
+        d = resolve_size("n_features", common.get("n_features"), *centre.sizes(), *scatter.sizes())
+        structure, argument = scatter.resolve(self.names[1], d)
+        event = structure.event_shape(d)
+        found = centre.batch(), argument.batch(len(event)), *(one.batch() for one in others)
+        batch = resolve_batch(common.get("batch_shape"), *found)
+        placement = placement_of(common, location, *scatter, *(one.source for one in others))
+        # The larger first, so that a model too large for memory is refused at once.
+        of_scatter = argument.build(batch, event, placement)
+        slots = {self.names[0]: centre.build(batch, (d,), placement), self.names[1]: of_scatter}
+        super().__init__(
+            d, batch, **slots, **{one.name: one.build(batch, (1,), placement) for one in others}
+        )
+        self.covariance_type, self.structure, self.tied = scatter.kind, structure, scatter.tied
+        self.missing = common.get("missing", False)
+
+    # Values.
+
+    @property
+    def location(self) -> Any:
+        return self.slots[self.names[0]]
+
+    @property
+    def scatter(self) -> Any:
+        return self.slots[self.names[1]]
+
+    @property
+    def _regresses(self) -> bool:
+        """Whether the location is a linear map that least squares can fit."""
+        linear = isinstance(self.location, Predictor) and self.location.linear
+        return linear and not isinstance(self.structure, LowRank)
+
+    def _origin(self) -> Tensor:
+        """The location; for a module, the zero that its residuals lie around."""
+        if isinstance(self.location, Slot):
+            return self.location.read()
+        return torch.zeros(
+            *self.batch_shape, self.n_features, dtype=torch.float64, device=self.device
+        )
+
+    def read_scatter(self) -> Any:
+        if isinstance(self.scatter, Predictor):
+            return self.scatter.module
+        value = self.structure.constraint.to_value(self.scatter.read()).to(self.dtype)
+        if self.tied and self.batch_shape:
+            value = value.squeeze(len(self.batch_shape) - 1)
+        return self.structure.to_user(value)
+
+    def _factors(self) -> Tensor:
+        if not isinstance(self.structure, LowRank):
+            raise ValueError("Only covariance_type='low_rank' has loadings and noise.")
+        return self.scatter.read()
+
+    @property
+    def loadings(self) -> Tensor:
+        """Of a low-rank covariance, `(*batch_shape, D, rank)`."""
+        return self._factors()[..., 1:].to(self.dtype)
+
+    @property
+    def noise(self) -> Tensor:
+        """The variances that a low-rank covariance adds to its diagonal, `(*batch_shape, D)`."""
+        return (2 * self._factors()[..., 0]).exp().to(self.dtype)
+
+    def user_value(self, name: str) -> Tensor:
+        value = super().user_value(name)
+        return self.structure.to_user(value) if name == self.names[1] else value
+
+    def set_value(self, name: str, value: Tensor) -> None:
+        if name == self.names[1]:
+            value = self.structure.from_user(value, self.n_features)
+            event_ndim = len(self.scatter.event_shape)
+            if self.tied and value.ndim > event_ndim:
+                value = value.unsqueeze(-event_ndim - 1)
+        super().set_value(name, value)
+
+    def mahalanobis(self, x: Any, *, given: Any = None, backend: str = "auto") -> Tensor:
+        """The squared Mahalanobis distance of each row, `(*rows, *batch_shape)`."""
+        rows, shape = self.read(x, backend, given=given)
+        return self.present(self.per_row(lambda chunk: self.measure(chunk).distance, rows), shape)
+
+    # Distances.
+
+    def _has_gaps(self, rows: Rows) -> bool:
+        integrates = self.missing or rows.plan.gaps
+        return integrates and rows.remember(
+            "has gaps", lambda: bool(rows.x.sum().isnan() and rows.x.isnan().any())
+        )
+
+    def _is_plain(self, rows: Rows) -> bool:
+        """Whether the kernels' contractions serve."""
+        constant = isinstance(self.location, Slot) and isinstance(self.scatter, Slot)
+        return constant and not isinstance(self.structure, LowRank) and not self._has_gaps(rows)
+
+    def gaussians(self, log_weights: Tensor | None = None) -> Gaussians:
+        """The kernels' view: the last batch axis is K, or a new one if there is none."""
+        constraint, d = self.structure.constraint, self.n_features
+        mean, raw = self.location.read(), self.scatter.read()
+        if not self.batch_shape:
+            mean, raw = mean[None], raw[None]
+        log_scales, whitener = constraint.log_scales(raw), constraint.whitener(raw)
+        if whitener.shape[-1] != d:
+            log_scales, whitener = (t.expand(*t.shape[:-1], d) for t in (log_scales, whitener))
+        offset = torch.rsub(log_scales.sum(-1), -0.5 * d * math.log(2 * math.pi))
+        offset = offset.expand(mean.shape[:-1]) if log_weights is None else offset + log_weights
+        return Gaussians(mean, whitener, offset)
+
+    def _backend(self, rows: Rows) -> Any:
+        return select(rows.x, self.batch_shape.numel(), rows.plan) if self._is_plain(rows) else None
+
+    def fuses(self, rows: Rows) -> bool:
+        return self._backend(rows) is not None
+
+    def _scores(self, rows: Rows, gaussians: Gaussians) -> Tensor:
+        backend = self._backend(rows)
+        scores = (
+            Fused(backend, rows.x, gaussians).scores()
+            if backend
+            else plain.scores(rows.x, gaussians)
+        )
+        return scores if self.batch_shape else scores[0]
+
+    def _moments(self, rows: Rows, weights: Tensor) -> Moments:
+        if not self.batch_shape:
+            weights = weights[None]
+        if backend := self._backend(rows):
+            moments = Fused(backend, rows.x, self.gaussians()).sums(weights, rows.plan)
+        else:
+            origin = self.location.read().view(*weights.shape[:-1], -1)
+            moments = plain.moments(rows.x, weights, origin, self.structure.full)
+        return moments if self.batch_shape else moments.map(lambda part: part[0])
+
+    def width(self, rows: Rows) -> int:
+        k, d = self.batch_shape.numel(), self.n_features
+        if self.fuses(rows):
+            return -(-k // 16)  # only the result, which need not be cached
+        if self._is_plain(rows):
+            return plain.width(rows.x, k, self.structure.full)
+        extra = rows.given[:1].numel() if self._regresses and rows.given is not None else 0
+        if not self._has_gaps(rows):
+            return k * (d + extra)
+        if self.structure.full:
+            extra += rows.remember(
+                "gaps squared",
+                lambda: (
+                    sum(int(part.isnan().sum(1).square().sum()) for part in rows.x.split(1 << 16))
+                    // len(rows)
+                ),
+            )
+        # Larger chunks, because each has its own patterns to invert.
+        return -(-k * (d + extra + self.structure.rank**2) // 4)
+
+    def _survey(self, rows: Rows) -> tuple[Survey, Tensor, Gaps | None]:
+        """With the location, `(*batch, D, n)` or with 1 in place of n."""
+        raws, full, gaps = self.raws(rows.given), self.structure.full, None
+        centre = raws[self.names[0]].mT
+        z = rows.x.T.to(torch.float64, memory_format=torch.contiguous_format) - centre
+        if self._has_gaps(rows):
+            gaps = rows.remember(("gaps", full), lambda: Gaps.of(rows.x, full))
+            z = z.masked_fill_(gaps.mask, 0.0)
+        return self.structure.survey(raws[self.names[1]], z, gaps), centre, gaps
+
+    def measure(self, rows: Rows) -> Measured:
+        d = self.n_features
+        if self._is_plain(rows):
+            mean, whitener, offset = self.gaussians()
+            distance = (
+                -2
+                * self._scores(rows, Gaussians(mean, whitener, torch.zeros_like(offset))).double()
+            )
+            log_det = -2 * offset.reshape(*self.batch_shape, 1) - d * math.log(2 * math.pi)
+            return Measured(distance, log_det, d, lambda weights, _: self._moments(rows, weights))
+        survey, centre, gaps = self._survey(rows)
+
+        def collect(weights: Tensor, shares: Tensor) -> Any:
+            if isinstance(self.scatter, Predictor):
+                return ()
+            if not self._regresses:
+                moments = Moments.of(survey.filled, weights, self._origin(), self.structure.full)
+                return survey.finish(moments, weights, shares)
+            given = self.location.inputs(rows.given, torch.float64)
+            middle = given.sum(0) / max(len(given), 1)
+            origin = centre.sum(-1) / max(len(given), 1)
+            given, y = (given - middle).T, survey.filled + (centre - origin.unsqueeze(-1))
+            outputs: Any = survey.finish(
+                Moments.of(y, weights, origin, self.structure.full), weights, shares
+            )
+            return Bordered(
+                Moments.of(given, weights, middle, True),
+                outputs,
+                (y * weights.unsqueeze(-2)) @ given.T,
+            )
+
+        size = d if gaps is None else d - gaps.mask.sum(0).double()
+        return Measured(survey.distance, survey.log_det, size, collect)
+
+    def standardize(self, x: Tensor, raws: dict[str, Tensor]) -> Tensor:
+        """One column in units of its scale."""
+        log_scales = self.structure.log_marginal_scales(raws[self.names[1]])
+        return (x - raws[self.names[0]]) * (-log_scales).exp()
+
+    def noise_at(
+        self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """For each listed model, its location and a normal draw with its scatter."""
+        dtype, d = torch.promote_types(self.dtype, torch.float32), self.n_features
+        noise = torch.empty(len(index), d, dtype=dtype, device=self.device).normal_(
+            generator=generator
+        )
+        if isinstance(self.location, Slot):
+            centre = self.location.raw.to(dtype).reshape(-1, d).index_select(0, index)
+        else:
+            centre = self.raws_at(index, given, self.names[0])[self.names[0]].to(dtype)
+        if isinstance(self.scatter, Predictor):
+            whitener = self.structure.constraint.whitener(
+                self.raws_at(index, given, self.names[1])[self.names[1]]
+            ).to(dtype)
+            if self.structure.full:
+                return centre, torch.linalg.solve_triangular(
+                    whitener, noise[..., None], upper=False
+                )[..., 0]
+            return centre, noise / whitener
+        shared_by = self.batch_shape.numel() // self.scatter.batch_shape.numel()
+        raw = self.scatter.read().reshape(-1, *self.scatter.event_shape)
+        return centre, self.structure.colour(raw, index // shared_by, noise, generator)
+
+    # Gaps.
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        survey, centre, _ = self._survey(rows)
+        return average((survey.filled + centre).mT, shares, axes)
+
+    def narrow(self, columns: list[int], known: Rows | None) -> None:
+        if self.predictors():
+            super().narrow(columns, known)
+        centre, raw = self.location.read(), self.scatter.read()
+        if known is not None:
+            survey, origin, _ = self._survey(known)
+            centre = (survey.filled + origin)[0].movedim(-1, 0)
+            raw = raw.expand(*self.batch_shape, *self.scatter.event_shape)
+            self.tied = False
+            self.covariance_type = self.covariance_type.removeprefix("tied_").replace(
+                "tied", "full"
+            )
+        self.structure, raw = self.structure.narrow(
+            raw, self.n_features, columns, known is not None
+        )
+        self.n_features, self.priors = len(columns), {}
+        self.location.take(centre[..., columns], 1)
+        self.scatter.take(raw, len(self.structure.event_shape(len(columns))))
+        self.scatter.tied = self.tied
+        if self.covariance_type in ("full", "tied"):  # one column is stored as a diagonal
+            self.scatter.constraint = self.structure.constraint
