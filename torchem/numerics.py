@@ -1,5 +1,8 @@
 """Small tensor functions that stay right at zero, at -inf and off the host."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +14,13 @@ __all__ = [
     "masked_product",
     "may_hold",
     "normalize",
+    "standard_normal",
     "weighted_total",
 ]
 
 # exp is many times slower where it underflows.
 _SMALLEST_EXPONENT = -700.0
+_MANY_DRAWS = 1 << 14
 
 
 def _exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,3 +82,16 @@ def may_hold(condition: Tensor) -> bool:
     """Whether any entry may be true. Off the host, or under a tracer, it assumes so."""
     traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
     return traced or torch.jit.is_tracing() or not condition.is_cpu or bool(condition.any())
+
+
+def standard_normal(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    generator: torch.Generator | None,
+) -> Tensor:
+    """On the host, NumPy draws many float64 values three times faster, from a seed of torch's."""
+    if device.type != "cpu" or dtype != torch.float64 or math.prod(shape) < _MANY_DRAWS:
+        return torch.empty(shape, dtype=dtype, device=device).normal_(generator=generator)
+    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    return torch.from_numpy(np.random.Generator(np.random.SFC64(seed)).standard_normal(shape))

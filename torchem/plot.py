@@ -64,7 +64,15 @@ def density(model: Model, x: Any = None, ax: Any = None) -> Any:
         if isinstance(model, Mixture)
         else 0 * rows[:, 0]
     )
-    ax.scatter(*rows.T, c=colours, s=6, cmap="tab10", vmin=0, vmax=10, linewidths=0)
+    ax.scatter(
+        *rows.T,
+        c=colours,
+        s=np.clip(6000 / len(rows), 4, 24),
+        cmap="tab10",
+        vmin=0,
+        vmax=10,
+        linewidths=0,
+    )
     scores = _host(model(x))
     levels = np.unique(np.quantile(scores[np.isfinite(scores)], [0.02, 0.1, 0.3, 0.6]))
     ax.contour(

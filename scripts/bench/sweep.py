@@ -1,7 +1,9 @@
 """Every public call, on shapes that nothing was tuned on, beside a peer. Worst first."""
 
+import contextlib
 import copy
 import functools
+import itertools
 import logging
 import subprocess
 import sys
@@ -59,7 +61,7 @@ def _gaussian_calls(x: np.ndarray, k: int, kind: str) -> Iterator[tuple[Any, ...
     yield "predict", "scikit-learn", lambda: model.predict(rows), lambda: peer.predict(x)
     yield "sample", "scikit-learn", lambda: model.sample(n), lambda: peer.sample(n)
     if kind == "diag":
-        options = {"covariance_type": kind, "max_iter": 5, "tol": 0, "random_state": 0}
+        options = {"covariance_type": kind, "max_iter": 5, "tol": 0, "n_init": 1, "random_state": 0}
         yield (
             "estimator's fit",
             "scikit-learn",
@@ -217,22 +219,28 @@ PARTS = [
 
 
 @torch.no_grad()
-def measure(part: Callable[..., Iterator[Race]], *sizes: int) -> list[tuple[Any, ...]]:
+def measure(side: int, part: Callable[..., Iterator[Race]], *sizes: int) -> list[tuple[Any, ...]]:
+    """One side alone, since NumPy's idle threads would spin beside torch's."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     distributions.Distribution.set_default_validate_args(False)
-    return [
-        (*labels, fastest(ours, 0.03), fastest(theirs, 0.03, fewest=1))
-        for *labels, ours, theirs in part(*sizes)
-    ]
+    results = []
+    for *labels, ours, theirs in part(*sizes):
+        with contextlib.suppress(ValueError if side else ()):  # a peer may fail to factorise
+            results.append((tuple(labels), fastest((ours, theirs)[side], 0.1, 2 - side)))
+    return results
 
 
 def report(parts: list[tuple[Any, ...]] = PARTS) -> None:
     """A row gives its worst variant, and the median ratio over all of them."""
     rows = defaultdict(list)
-    for results in isolated(measure, parts, True):
-        for call, size, variant, peer, ours, theirs in results:
-            rows[call, size, peer].append((theirs / ours, variant, ours))
+    ours, theirs = (
+        dict(itertools.chain(*isolated(measure, [(side, *part) for part in parts], bool(side))))
+        for side in (0, 1)
+    )
+    for (call, size, variant, peer), seconds in theirs.items():
+        own = ours[call, size, variant, peer]
+        rows[call, size, peer].append((seconds / own, variant, own))
     print("| Call | Size | Peer | Worst | In | torchem there | Median |\n" + "| --- " * 7 + "|")
     for labels, found in sorted(rows.items(), key=lambda item: min(item[1])):
         (ratio, variant, seconds), median = min(found), np.median([one[0] for one in found])

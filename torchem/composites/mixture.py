@@ -173,7 +173,9 @@ class Mixture(Switch):
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
         chosen = self.mixing.generate(index, generator, given)[:, 0]
-        return self.components.generate(index * self.n_components + chosen, generator, given)
+        return self.components.generate(
+            chosen.add_(index, alpha=self.n_components), generator, given
+        )
 
     def export(self, given: Tensor | None) -> distributions.Distribution | None:
         if (components := self.components.export(given)) is None:

@@ -14,7 +14,7 @@ from ..families.arguments import Common, Reading, Shape
 from ..families.covariance import Scatter
 from ..families.elliptical import Elliptical
 from ..model import Model
-from ..numerics import weighted_total
+from ..numerics import may_hold, weighted_total
 from ..parameters import Device, Positive, Slot
 from .base import Composite, assemble
 
@@ -67,16 +67,19 @@ class Transformed(Composite):
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Whether x is in range, then x with a stand-in where it is not, and that one's inverse."""
         x = x.double()
-        safe = self.transform(x.new_full((self.base.n_features,), _SAFE))
-        with torch.no_grad():
-            real = self.transform.inv(x).isfinite()
-            inside = self.transform.codomain.check(x) & (real if self._by_column else real.all(-1))
-            # An inverse that clamps its argument would hide the ends of an interval.
-            for end in ("lower_bound", "upper_bound") if self._by_column else ():
-                inside &= x != getattr(self.transform.codomain, end, torch.nan)
+        y = self.transform.inv(x)
+        inside = self.transform.codomain.check(x) & (
+            y.isfinite() if self._by_column else y.isfinite().all(-1)
+        )
+        # An inverse that clamps its argument would hide the ends of an interval.
+        for end in ("lower_bound", "upper_bound") if self._by_column else ():
+            if hasattr(self.transform.codomain, end):
+                inside = inside & (x != getattr(self.transform.codomain, end))
         inside = inside if self._by_column else inside.unsqueeze(-1)
-        x = x.where(inside, safe)
-        return inside, x, self.transform.inv(x)
+        if may_hold(~inside.all()):
+            x = x.where(inside, self.transform(x.new_full((self.base.n_features,), _SAFE)))
+            y = self.transform.inv(x)
+        return inside, x, y
 
     def _absent(self, x: Tensor) -> Tensor:
         return x.isnan() if self._by_column else x.isnan().all(-1, keepdim=True)
@@ -88,20 +91,40 @@ class Transformed(Composite):
         inside, _, y = self._split(x)
         return self.base.measured(y.where(inside, torch.nan)).to(x.dtype)
 
-    def _log_jacobian(self, rows: Rows) -> Tensor:
-        def compute() -> Tensor:
-            inside, x, y = self._split(rows.x)
-            terms = -self.transform.log_abs_det_jacobian(y, x).view_as(inside) * (not self.discrete)
-            return terms.where(inside, -torch.inf).masked_fill(self._absent(rows.x), 0.0).sum(-1)
+    def _inverted(self, rows: Rows) -> tuple[Rows, Tensor]:
+        """The base's rows, and the log-Jacobian of each."""
 
-        return rows.remember((self.token, "jacobian"), compute)
+        def compute() -> tuple[Rows, Tensor]:
+            inside, x, y = self._split(rows.x)
+            terms = self.transform.log_abs_det_jacobian(y, x).view_as(inside) * -(not self.discrete)
+            if may_hold(~inside.all()):
+                absent = self._absent(rows.x)
+                terms, y = (
+                    terms.where(inside, -torch.inf).masked_fill(absent, 0.0),
+                    y.masked_fill(absent, torch.nan),
+                )
+            return rows.but(x=y), terms.sum(-1)
+
+        return rows.remember((self.token, "inverted"), compute)
+
+    def view(self, index: int, rows: Rows) -> Rows:
+        return self._inverted(rows)[0]
+
+    def log_density(self, rows: Rows) -> Tensor:
+        own, log_jacobian = self._inverted(rows)
+        return self.base.log_density(own) + log_jacobian
+
+    def width(self, rows: Rows) -> int:
+        if self.base.n_features != self.n_features:
+            return super().width(rows)
+        return self.base.width(rows) + -(-self.n_features // 4)
 
     def combine(self, rows: Rows, scores: list[Tensor]) -> Tensor:
-        return scores[0] + self._log_jacobian(rows)
+        return scores[0] + self._inverted(rows)[1]
 
     def bound(self, rows: Rows, shares: Tensor, other: Any) -> tuple[Tensor, Tensor]:
         q, entropy = super().bound(rows, shares, other)
-        return q + weighted_total(self._log_jacobian(rows), shares), entropy
+        return q + weighted_total(self._inverted(rows)[1], shares), entropy
 
     def log_tails(self, rows: Rows) -> tuple[Tensor, Tensor]:
         inside, x, y = self._split(rows.x)

@@ -201,6 +201,12 @@ class Categorical(Columnwise):
             index = torch.arange(len(index), device=index.device)
         else:
             table = self.constants()["probs"]
+        if table.numel() == self.n_categories:
+            steps = table.flatten().softmax(0).cumsum(0)
+            uniform = torch.rand(
+                len(index), 1, generator=generator, dtype=steps.dtype, device=index.device
+            )
+            return torch.searchsorted(steps / steps[-1], uniform, right=True)
         # One sorted sequence of every row's cumulative sums: unlike multinomial, any size works.
         cumulative = table.softmax(-1).reshape(-1, self.n_categories).cumsum(-1)
         table_rows = torch.arange(len(cumulative), device=index.device)

@@ -19,6 +19,15 @@ def is_count(x: Tensor) -> Tensor:
     return x.frac().abs_().sub_(x.clamp_max(0)) == 0
 
 
+def _by_column(x: Tensor) -> Tensor:
+    """In float64. With the rows innermost, formulas vectorise however few the columns are."""
+    return (
+        x.T.to(torch.float64, memory_format=torch.contiguous_format).T
+        if x.shape[1] < 16
+        else x.double()
+    )
+
+
 class Screened(NamedTuple):
     """Rows with a safe value wherever `inside` fails; None if it never does.
 
@@ -85,7 +94,7 @@ class Columnwise(Family):
     def screened(self, rows: Rows) -> Screened:
         integrates = self.integrates(rows)
         return rows.remember(
-            (self.token, "screened"), lambda: self.screen(rows.x.double(), integrates)
+            (self.token, "screened"), lambda: self.screen(_by_column(rows.x), integrates)
         )
 
     def log_density(self, rows: Rows) -> Tensor:

@@ -29,6 +29,8 @@ from .gaps import Gaps
 
 __all__ = ["STRUCTURES", "LowRank", "Scatter", "Structure"]
 
+_FEW_COLUMNS = 3
+
 
 class Structure:
     """A variance for each column. The other structures override what differs."""
@@ -214,13 +216,21 @@ class Full(Structure):
         return raw
 
     def colour(self, raw: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
-        # One solve for each covariance, since gathering a matrix for each row is D times larger.
         whiteners = self.constraint.whitener(raw).to(noise.dtype)
-        used, counts = index.unique(return_counts=True)
-        for which, rows in zip(used.tolist(), index.argsort(stable=True).split(counts.tolist())):
-            upper = whiteners[which].T
-            noise[rows] = torch.linalg.solve_triangular(upper, noise[rows], upper=True, left=False)
-        return noise
+
+        def coloured(whitener: Tensor, rows: Tensor) -> Tensor:
+            return torch.linalg.solve_triangular(whitener.mT, rows, upper=True, left=False)
+
+        if len(whiteners) == 1:
+            return coloured(whiteners[0], noise)
+        if noise.shape[1] <= _FEW_COLUMNS:
+            return (invert_lower(whiteners)[index] * noise.unsqueeze(1)).sum(-1)
+        # One solve for each covariance, since gathering a matrix for each row is D times larger.
+        parts = zip(whiteners, noise.split(index.bincount(minlength=len(whiteners)).tolist()))
+        in_order = torch.cat(
+            [coloured(whitener, rows) if len(rows) else rows for whitener, rows in parts]
+        )
+        return noise.index_copy_(0, index.int().argsort(stable=True), in_order)
 
     def information(
         self, raw: Tensor, d: int, count: Tensor, pooled: Tensor

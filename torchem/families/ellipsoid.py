@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..data import Rows
 from ..kernels import Fused, Gaussians, plain, select
+from ..numerics import standard_normal
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
@@ -242,9 +243,7 @@ class Ellipsoid(Family):
     ) -> tuple[Tensor, Tensor]:
         """For each listed model, its location and a normal draw with its scatter."""
         dtype, d = torch.promote_types(self.dtype, torch.float32), self.n_features
-        noise = torch.empty(len(index), d, dtype=dtype, device=self.device).normal_(
-            generator=generator
-        )
+        noise = standard_normal((len(index), d), dtype, index.device, generator)
         if isinstance(self.location, Slot):
             centre = self.location.raw.to(dtype).reshape(-1, d).index_select(0, index)
         else:
@@ -260,7 +259,9 @@ class Ellipsoid(Family):
             return centre, noise / whitener
         shared_by = self.batch_shape.numel() // self.scatter.batch_shape.numel()
         raw = self.scatter.read().reshape(-1, *self.scatter.event_shape)
-        return centre, self.structure.colour(raw, index // shared_by, noise, generator)
+        return centre, self.structure.colour(
+            raw, index // shared_by if shared_by > 1 else index, noise, generator
+        )
 
     # Gaps.
 

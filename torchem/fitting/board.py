@@ -62,12 +62,14 @@ class Board:
         if step < _EARLY or not step % _STRIDE:
             with evaluating(model):
                 scalars |= self._details(model, sample())
+        if step + 1 < _EARLY or not (step + 1) % _STRIDE:
+            self._earlier = copy.deepcopy(model).eval()
         for name, value in scalars.items():
             self.writer.add_scalar(name, float(value), step)
 
     def _details(self, model: Model, rows: Rows) -> dict[str, Any]:
-        """Q and F are under the posterior of the step that was last detailed."""
-        earlier, self._earlier = self._earlier or model, copy.deepcopy(model)
+        """Q and F are under the posterior of the step before."""
+        earlier = self._earlier or model
         chunks = rows.chunks(max(model.width(rows), model.n_latent * model.batch_shape.numel()))
         q, entropy = add_up(
             model.bound(one, one.weights().expand(*model.batch_shape, -1), earlier)

@@ -178,7 +178,7 @@ class Network(nn.Module):
 
     def _losses(self, encoded: Encoded) -> Mapping[str, Tensor]:
         losses = {} if self.loss is None else self.loss(encoded.codes, encoded.batch)
-        return losses if isinstance(losses, Mapping) else {"loss": losses}
+        return losses if isinstance(losses, Mapping) else {"extra": losses}
 
     def forward(self, batch: dict[str, Any]) -> Terms:
         return self.terms(self.encode(batch))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from ..data import as_tensor
 from ..memory import require_memory
+from ..numerics import may_hold
 from .constraints import Constraint
 
 __all__ = ["Device", "Placement", "Slot", "as_value"]
@@ -139,8 +140,7 @@ class Slot(nn.Module):
     def read(self) -> Tensor:
         """The raw values in float64, infinite at the edges. Never a view of the parameter."""
         raw = self.raw.to(torch.float64, copy=True)
-        if self.constraint.has_edges:
-            edge: Any = self.edge
+        if self.constraint.has_edges and may_hold(edge := cast(Tensor, self.edge)):
             return torch.where(edge == 0, raw, edge * torch.inf)
         return raw
 
