@@ -276,6 +276,12 @@ class Elliptical(Ellipsoid):
     def _rough_guess(self, rows: Rows, shares: Tensor, start: Start) -> None:
         """An origin near the rows, and variances to fill gaps and to find factors with."""
         x, request = rows.x.double(), start.request
+        if self._is_plain(rows):
+            if self.location in request.slots:
+                self.location.write(
+                    ((shares @ x) / shares.sum(-1, True)).where(shares.any(-1, True), x.mean(0))
+                )
+            return
         seen = x.isfinite()
         middle = finite(x.where(seen, torch.nan).nanmean(0))
         z = (x - middle).where(seen, 0.0)

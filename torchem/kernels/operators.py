@@ -28,7 +28,11 @@ def _(backend: str, x: Tensor, mean: Tensor, whitener: Tensor, offset: Tensor) -
     return offset.new_empty(*offset.shape[:-1], x.shape[0])
 
 
-@torch.library.custom_op("torchem::log_sum_backward", mutates_args=())
+@torch.library.custom_op(
+    "torchem::log_sum_backward",
+    mutates_args=(),
+    schema="(str backend, Tensor[] inputs, Tensor upstream, bool by_x) -> Tensor[]",
+)
 def _gradients(backend: str, inputs: list[Tensor], upstream: Tensor, by_x: bool) -> list[Tensor]:
     module, (x, *parameters) = importlib.import_module(f".{backend}", __package__), inputs
     found = fisher_gradients(module, x, Gaussians(*parameters), upstream, by_x)
