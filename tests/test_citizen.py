@@ -57,6 +57,7 @@ def test_compiled_graphs_keep_the_kernel():
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="a module cannot tell that it is exported")
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_exports_with_any_number_of_rows(name):
     net, x = Net(MODELS[name]()), torch.randn(30_000, 3)

@@ -120,7 +120,7 @@ class HMM(Markov):
             self.batch_shape
             or self.lags
             or self.moves.conditional
-            or aligned.keys() - {"given", "lengths"}
+            or any(name not in ("given", "lengths") for name in aligned)
         )
         if torch.compiler.is_compiling() and plain and isinstance(x, Tensor):
             return self._compiled(x, backend, **aligned)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..composites import Mixture
 from ..composites.alternatives import Alternatives
 from ..data import Dataset, Fields, Rows, Source
+from ..data.batches import named_fields
 from ..kernels import Plan
 from ..model import Model, with_aligned
 from ..numerics import log_sum_exp, may_hold, weighted_total
@@ -125,7 +126,7 @@ class OnlineEM(nn.Module):
             rows.plan.precise = len(rows) < 2 * model.n_latent * model.n_features
             fresh = self._summarize(rows, t)
             if model.device.type == "cpu" and not fresh.usable():
-                source, home = Source([batch], {}, fields, model), (model.dtype, model.device)
+                source, home = self._source(batch, fields), (model.dtype, model.device)
                 refuse_impossible_rows(model, Dataset(source, model, home, Plan(), False))
         fresh = self.ranks.total(fresh)
         earlier, usable = self._earlier(fresh, rows), fresh.usable() & (fresh.n > 0)
@@ -148,12 +149,15 @@ class OnlineEM(nn.Module):
             raise ValueError(f"The schedule gave {rate} at step {t}; a weight is from 0 to 1.")
         return rate
 
+    def _source(self, batch: Any, fields: Fields) -> Source:
+        return Source([named_fields(batch, fields, self.model)], {}, None, self.model)
+
     def _begin(self, batch: Any, fields: Fields) -> int:
         """Start and place a fresh model. Returns the steps that its values are worth."""
         model, slots = self.model, self.model.find()
         starts = any(slot.is_placeholder for slot in slots)
         if starts or any(slot.follows_data for slot in slots):
-            source = Source([batch], {}, fields, model)
+            source = self._source(batch, fields)
             with prepared(model, source, Plan(), starts, self.ranks) as (data, commit):
                 start(model, data, Options(), searches=False)
                 commit()

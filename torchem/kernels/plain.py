@@ -47,7 +47,8 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
     """The scores of rows `(n, D)`, as `(*batch, K, n)`."""
     if isinstance(scorer, Linear):
         return scorer.coefficients @ x.double().T + scorer.offset.unsqueeze(-1)
-    (mean, whitener, offset), full = scorer, scorer.full
+    mean, whitener, offset = scorer
+    full = whitener.ndim > mean.ndim
     if not _expands(x, offset.numel(), full):
         z = _differences(x, mean)
         y = whitener @ z if full else whitener.unsqueeze(-1) * z

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...numerics import log_sum_exp, normalize
 from ..chunks import chunk_size
+from ..dispatch import is_traced
 from .chain import BY_SEQUENCE, BY_STEP, Chain, Smoothed
 
 __all__ = ["Scan", "path_scores", "torch_sweep"]
@@ -36,7 +37,9 @@ def torch_sweep(
     one, `(M, K, n)`. Otherwise it is the message that leaves each chain, `(M, K, C)`.
     """
     order, device = lengths.argsort(descending=True, stable=True), scores.device
-    alive = (len(lengths) - lengths.bincount().cumsum(0)).tolist()
+    counts = len(lengths) - lengths.bincount().cumsum(0)
+    # torch 2.6 has no tolist() inside a function transform.
+    alive = list(map(int, counts)) if is_traced() else counts.tolist()
     steps = torch.cat([first[order[:count]] + t for t, count in enumerate(alive)]).to(device)
     message, reached, left = incoming[..., order.to(device)], [], []
     into = matrices.permute(0, 3, 2, 1)
