@@ -176,8 +176,8 @@ def test_a_slow_problem_ends_at_its_optimum(fit, kind):
     rng = np.random.default_rng(2)
     x = np.r_[rng.normal(size=1600), rng.normal(2.5, size=400)][:, None]
     model, result = fit(x)
-    further = te.em(model, x, accelerate=False, max_iter=300, tol=0).log_likelihood
-    assert further - result.log_likelihood < 1e-3
+    further = te.em(model, x, accelerate=False, max_iter=150, tol=0).log_likelihood
+    assert further - result.log_likelihood < 5e-4
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

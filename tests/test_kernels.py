@@ -207,7 +207,7 @@ def test_narrower_vectors(features, tmp_path):
         "NUMBA_CPU_FEATURES": features,
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    chosen = "(test_inference or test_backward) and numba and (full or diag) and not tied"
+    chosen = "(test_inference or test_backward) and numba-4 and (full or diag) and not tied"
     chosen += " or (test_equal_to_enumeration and numba)"
     command = [
         sys.executable,

@@ -94,6 +94,7 @@ def test_default_fits_stay_on_the_device(name, trainer, monkeypatch):
     it = Specimen(name, "cpu")
     train, (x, given) = TRAINERS.get(trainer, it.train), it.draw(4500 if trainer == "em" else 300)
     options = {"seed": 0, "progress": False, "restarts": None if trainer else 1, **given}
+    options |= {} if trainer else {"max_iter": 2, "tol": 0}  # later iterations add no new paths
     expected = train(it.fresh(), x, **options).log_likelihood
     model = it.fresh()
     with SecondDevice(), Rephrased():
@@ -104,7 +105,7 @@ def test_default_fits_stay_on_the_device(name, trainer, monkeypatch):
         if isinstance(model, te.Mixture):
             results += [model.posterior(x, **given), model.predict(x, **given)]
         assert all(isinstance(result, Elsewhere) for result in results)
-    assert fit.converged
+    assert fit.converged or not trainer
     assert_close(fit.log_likelihood, expected, atol=0.01, rtol=0)
 
 

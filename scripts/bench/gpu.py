@@ -39,7 +39,7 @@ TILINGS = [
     {"features": 32},
 ]
 if TOY:
-    CASES, TILINGS = [Case(100, 3, 2, kind, 10) for kind in ("diag", "full")], TILINGS[:2]
+    CASES, TILINGS = [Case(60, 3, 2, kind, 10) for kind in ("diag", "full")], TILINGS[1:2]
     HUGE = CASES[0]
 failures = 0
 

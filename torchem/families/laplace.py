@@ -41,7 +41,7 @@ class Laplace(Columnwise):
         )
 
     def log_pdf(self, x: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
-        return -(x - loc).abs() * (-scale).exp() - (scale + math.log(2))
+        return torch.addcmul(-scale - math.log(2), (x - loc).abs(), -(-scale).exp())
 
     def tails(self, x: Tensor, loc: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         z = (x - loc) * (-scale).exp()
