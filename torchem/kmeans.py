@@ -10,6 +10,7 @@ from torch import Tensor
 from .data import Rows, column_spread
 from .hooks import Start
 from .kernels import Fused, Gaussians, plain, select
+from .numerics import may_hold
 
 __all__ = ["Metric", "kmeans"]
 
@@ -26,8 +27,9 @@ class Metric:
 
         The first withstands outliers and distant clusters, and the second heavy tails.
         """
-        deviation = points.x.double().std(0, correction=0)
-        spread = column_spread(points)
+        deviation = spread = column_spread(points)
+        if varied or may_hold(spread == 0):
+            deviation = points.x.double().std(0, correction=0)
         scales = torch.stack([spread.where(spread > 0, deviation), deviation])
         which = torch.arange(batch_shape.numel(), device=scales.device) % (1 + varied)
         return Metric(scales.reciprocal().nan_to_num(0.0, 0.0)[which].view(*batch_shape, 1, -1))

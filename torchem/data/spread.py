@@ -40,8 +40,12 @@ def column_spread(rows: Rows, measured: Callable[[Tensor], Tensor] = lambda x: x
     rank = torch.nn.functional.pad((steps > 0).cumsum(1), (1, 0))
     gaps = rank.where(x < torch.inf, 0).amax(1, keepdim=True)
     window = torch.maximum(gaps // _WINDOWS, gaps.clamp(1, _FEWEST_GAPS))
-    end = torch.searchsorted(rank, rank + window).clamp_max(len(rows) - 1)
-    widths = (x.gather(1, end) - x).where(rank + window <= gaps, torch.inf)
+    last = rank + window
+    # Without repeats a value's rank is its position.
+    tied = (rank[:, -1] < len(rows) - 1).nonzero()[:, 0] if x.is_cpu else slice(None)
+    end = last.clamp_max(len(rows) - 1)
+    end[tied] = torch.searchsorted(rank[tied], last[tied]).clamp_max(len(rows) - 1)
+    widths = (x.gather(1, end) - x).where(last <= gaps, torch.inf)
     # Values that differ only by rounding are not neighbours.
     rounding = 16 * (2.0**-52 if rows.x.dtype == torch.float64 else 2.0**-23) * x[:, 1:].abs()
     steps = _sorted(steps.where(steps > rounding, torch.inf))
