@@ -1,4 +1,4 @@
-"""State dicts and checkpoints that releases wrote open whole."""
+"""State dicts, modules and checkpoints that releases wrote open whole."""
 
 import shutil
 from pathlib import Path
@@ -33,6 +33,17 @@ def test_saved_models_score_as_they_did(release):
         model = FRESH[release][name]()
         model.load_state_dict(saved["state"])
         assert_close(model(saved["x"], **saved.get("aligned", {})), saved["scores"])
+
+
+def test_modules_that_0_1_0_pickled_score_and_fit_as_they_did():
+    for saved in torch.load(SAVED / "modules-0.1.0.pt", weights_only=False):
+        model, x = saved["model"], saved["x"]
+        assert type(model) is getattr(te, type(model).__name__)
+        assert_close(model(x), saved["scores"])
+        assert model.sample(3).shape == (3, 3) and repr(model)
+        fit = te.em(model, x, accelerate=False, max_iter=2, tol=0)
+        assert_close(fit.history, saved["history"], rtol=1e-5, atol=0)
+        assert te.mle(model, x, max_iter=2, tol=0).log_likelihood >= fit.log_likelihood - 1e-4
 
 
 def test_a_saved_online_fit_takes_the_step_that_it_would_have():

@@ -95,6 +95,10 @@ class Finding(NamedTuple):
     windfall: Tensor
 
 
+def _new_token() -> int:
+    return uuid.uuid4().int >> 66
+
+
 class Hooks(nn.Module):
     """The methods that `Model`'s calls and the trainers are written over."""
 
@@ -115,7 +119,10 @@ class Hooks(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         # Keys what rows remember for this model and its copies.
-        self.token = uuid.uuid4().int >> 66
+        self.token = _new_token()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state if "token" in state else {**state, "token": _new_token()})
 
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not define {what}.")
