@@ -12,7 +12,9 @@ import torchem as te
 Z = np.random.default_rng(0).standard_normal((400, 3))
 Y = np.repeat([0, 1], 200)
 B = Z + 8 * Y[:, None]
-SETTINGS = [(trainer, "cpu", backend) for trainer in TRAINERS for backend in ("auto", "numba")]
+# The other trainers use the kernels as these two do: for statistics, or for gradients.
+SETTINGS = [(trainer, "cpu", "numba") for trainer in ("em", "mle")]
+SETTINGS += [(trainer, "cpu", "auto") for trainer in TRAINERS]
 if torch.cuda.is_available():
     on_cuda = [("em", "auto"), ("mle", "auto"), ("em", "triton")]
     SETTINGS += [pytest.param((t, "cuda", b), marks=pytest.mark.gpu) for t, b in on_cuda]

@@ -54,6 +54,9 @@ def case(request):
     backend, dtype, shape = request.param
     if backend == "triton":
         pytest.importorskip("triton")
+        kind = request.node.callspec.params.get("kind", "full")
+        if TRITON_DEVICE == "cpu" and kind not in ("full", "diag") and shape != TRITON_SHAPES[1]:
+            pytest.skip("the interpreter is slow, and this kind has no kernel of its own")
     return backend, dtype, shape
 
 

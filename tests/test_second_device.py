@@ -4,6 +4,8 @@ Unlike fake tensors it has values, so the start, the search and the loop run too
 mixing it with host tensors raises.
 """
 
+import copy
+
 import pytest
 import torch
 from test_hmm import Chained
@@ -95,8 +97,8 @@ def test_default_fits_stay_on_the_device(name, trainer, monkeypatch):
     train, (x, given) = TRAINERS.get(trainer, it.train), it.draw(4500 if trainer == "em" else 300)
     options = {"seed": 0, "progress": False, "restarts": None if trainer else 1, **given}
     options |= {} if trainer else {"max_iter": 2, "tol": 0}  # later iterations add no new paths
-    expected = train(it.fresh(), x, **options).log_likelihood
     model = it.fresh()
+    expected = train(copy.deepcopy(model), x, **options).log_likelihood
     with SecondDevice(), Rephrased():
         model.to(OTHER)
         fit = train(model, x.to(OTHER) if trainer == "em" else x, **options)

@@ -121,7 +121,7 @@ def peak_beyond(function: Callable[[], Any]) -> float:
 
 def measure(runner: Callable[..., Values], case: Case, distance: float) -> str:
     x, start = problem(case, distance)
-    iterations, results = 3 if TOY or case.n > 10_000 else 50, []
+    iterations, results = 2 if TOY else 3 if case.n > 10_000 else 50, []
     peak = peak_beyond(lambda: results.append(runner(x, start, case.kind, iterations)))
     seconds = per_iteration(lambda count: runner(x, start, case.kind, count), iterations, SECONDS)
     flops, bandwidth = roofline()

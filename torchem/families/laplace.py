@@ -79,5 +79,6 @@ class Laplace(Columnwise):
         self.maximize(self.gather(start, share, start.data), start.request)
 
     def simulate(self, generator: torch.Generator | None, loc: Tensor, scale: Tensor) -> Tensor:
-        waits = loc.new_empty(2, *loc.shape).exponential_(generator=generator)
-        return loc + scale.exp() * (waits[0] - waits[1])
+        signed = loc.new_empty(loc.shape).uniform_(-1, 1, generator=generator)
+        waits = signed.abs().clamp_min_(torch.finfo(loc.dtype).tiny).log_().copysign_(signed)
+        return torch.addcmul(loc, scale.exp(), waits)
