@@ -10,7 +10,7 @@ from hmmlearn import hmm as hmmlearn
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
-from zoo import TRAINERS, ZOO, free, gem, has_m_step, textbook, values
+from zoo import TRAINERS, ZOO, free, gem, has_m_step, nudged, textbook, values
 
 import torchem as te
 
@@ -57,11 +57,7 @@ class Chained:
         return te.HMM(self.kind.fresh().components, **self.options).to(self.device, torch.float64)
 
     def nearby(self):
-        model = copy.deepcopy(self.truth)
-        with torch.no_grad():
-            for parameter in free(model):
-                parameter += 0.2 * torch.randn_like(parameter)
-        return model
+        return nudged(self.truth)
 
 
 @pytest.fixture(params=[*EMISSIONS, "stationary"])

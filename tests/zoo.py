@@ -507,12 +507,16 @@ class Specimen:
         return self._fresh().to(self.device, torch.float64)
 
     def nearby(self):
-        """The truth with every raw value moved a little."""
-        model = copy.deepcopy(self.truth)
-        with torch.no_grad():
-            for parameter in free(model):
-                parameter += 0.2 * torch.randn_like(parameter)
-        return model
+        return nudged(self.truth)
+
+
+def nudged(model):
+    """A copy with every raw value moved a little."""
+    model = copy.deepcopy(model)
+    with torch.no_grad():
+        for parameter in free(model):
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
 
 
 def free(model):

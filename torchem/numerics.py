@@ -8,6 +8,7 @@ from torch import Tensor
 
 __all__ = [
     "finite",
+    "hides_values",
     "invert_lower",
     "log_product",
     "log_sum_exp",
@@ -78,10 +79,16 @@ def invert_lower(lower: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
+def hides_values() -> bool:
+    """Whether a tracer or a function transform is at work, so that code cannot branch on data."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch._C._are_functorch_transforms_active()
+
+
 def may_hold(condition: Tensor) -> bool:
     """Whether any entry may be true. Off the host, or under a tracer, it assumes so."""
-    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return traced or torch.jit.is_tracing() or not condition.is_cpu or bool(condition.any())
+    return hides_values() or not condition.is_cpu or bool(condition.any())
 
 
 def standard_normal(

@@ -32,10 +32,10 @@ def _kmeans(points: Tensor, real: Tensor, k: int, generator: torch.Generator) ->
         torch.arange(len(points), device=real.device),
     )
 
+    squares = x.square().sum(-2, True)
+
     def distances(centres: Tensor) -> Tensor:
-        return (
-            centres.square().sum(-1, True) - 2 * centres @ x + x.square().sum(-2, True)
-        ).clamp_min_(0)
+        return (centres.square().sum(-1, True) - 2 * centres @ x + squares).clamp_min_(0)
 
     chosen, nearest = [], None  # type: list[Tensor], Any
     for uniform in uniforms:
@@ -91,11 +91,11 @@ def start_groups(
     if not any(slot in slots for slot in model.components.find()):
         return
     problem, pooled = Problem(model, data), [slot.read() for slot in model.find()]
-    best, kept = None, pooled
+    best, kept, closed = None, pooled, model.closed_form_slots()
     for _ in range(restarts):
         for slot, raw in zip(model.find(), pooled):
             slot.write(raw)
-        blocks, closed = _labelled(model, data, generator), model.closed_form_slots()
+        blocks = _labelled(model, data, generator)
         _settle(model, data, blocks, slots)
         if any(slot not in closed for slot in slots):
             own = Problem(model, Data.of(blocks[0], data.spread, model.batch_shape))

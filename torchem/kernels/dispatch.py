@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..numerics import hides_values
+
 __all__ = ["Plan", "choose", "is_traced", "select", "select_operator"]
 
 _MODULES = {"numba": "cpu", "triton": "gpu"}
@@ -46,9 +48,7 @@ def _worth_compiling(x: Tensor, n_components: int) -> bool:
 
 def is_traced() -> bool:
     """Whether a tracer or a function transform is watching, which must see torch operations."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return True
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return hides_values() or forward_ad._current_level >= 0
 
 
 def choose(x: Tensor, plan: Plan, worthwhile: bool) -> str | None:
