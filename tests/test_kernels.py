@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from zoo import COVARIANCE_TYPES, textbook, values
 
 import torchem as te
-from torchem.kernels.cpu import simd, threads
+from torchem.kernels import threads
+from torchem.kernels.cpu import simd
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Rows, columns, components, and the distance between means.

@@ -10,7 +10,7 @@ from torch import Tensor
 from .data import Rows, column_spread
 from .hooks import Start
 from .kernels import Fused, Gaussians, plain, select
-from .numerics import may_hold
+from .numerics import all_hold
 
 __all__ = ["Metric", "kmeans"]
 
@@ -28,7 +28,7 @@ class Metric:
         The first withstands outliers and distant clusters, and the second heavy tails.
         """
         deviation = spread = column_spread(points)
-        if varied or may_hold(spread == 0):
+        if varied or not all_hold(spread):
             deviation = points.x.double().std(0, correction=0)
         scales = torch.stack([spread.where(spread > 0, deviation), deviation])
         which = torch.arange(batch_shape.numel(), device=scales.device) % (1 + varied)

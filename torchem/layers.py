@@ -15,7 +15,7 @@ from .families.covariance import LowRank
 from .families.elliptical import Elliptical
 from .kernels import head_scores, is_traced
 from .model import Model
-from .numerics import log_sum_exp
+from .numerics import all_finite, log_sum_exp
 from .parameters import Device, Predictor
 
 __all__ = ["MixtureHead", "MixturePrior"]
@@ -100,7 +100,7 @@ class MixtureHead(Mixture):
             slots[0].inputs(rows.given, slope.dtype),
         )
         scores = head_scores(x, given, slope, intercept, rows.plan)
-        overflowed = scores.is_cpu and not scores.sum().isfinite()
+        overflowed = scores.is_cpu and not all_finite(scores)
         return super().log_density(rows) if overflowed else scores
 
     def width(self, rows: Rows) -> int:

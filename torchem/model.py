@@ -26,8 +26,8 @@ from .data import (
 )
 from .exported import Exported
 from .hooks import Request, Start
-from .kernels import Plan
-from .numerics import may_hold, weighted_total
+from .kernels import FEWEST_ROWS, Plan
+from .numerics import all_finite, weighted_total
 from .parameters import Slot, as_value
 from .statistics import Statistics, add_up, completed
 from .tree import Tree
@@ -108,7 +108,7 @@ class Model(Tree):
         if given is not None:
             row = torch.arange(len(given), device=self.device).repeat(shape.numel())
             shape, given = shape + given.shape[:1], given[row.repeat_interleave(models)]
-        index = torch.arange(models, device=self.device).repeat(shape.numel())
+        index = torch.arange(models, device=self.device).expand(shape.numel(), -1).reshape(-1)
         draws = self.generate(index, self._generator(seed), given).to(self.dtype)
         return draws.view(*shape, *self.batch_shape, self.n_features)
 
@@ -233,7 +233,7 @@ class Model(Tree):
 
     def _prepare(self, batch: Batch, backend: str) -> Rows:
         """Never narrows: float64 rows are scored in float64 by a float32 model too."""
-        parameter = next(self.parameters())
+        parameter = self._first_parameter()
         rows = batch.on(parameter.device, Plan(backend))
         x = rows.x
         if x.is_floating_point():
@@ -243,7 +243,9 @@ class Model(Tree):
         else:
             dtype = torch.float64 if x.element_size() > 2 else torch.float32
         # The device's kernels read half precision as it is.
-        if not (x.is_cuda and x.is_floating_point() and dtype == torch.float32):
+        if x.dtype != dtype and not (
+            x.is_cuda and x.is_floating_point() and dtype == torch.float32
+        ):
             rows.x = x.to(dtype)
         return rows
 
@@ -288,15 +290,17 @@ class Model(Tree):
 
     def present(self, result: Tensor, row_shape: Any) -> Tensor:
         """A hook's result with the rows first, in the model's dtype."""
-        result = result.movedim(-1, 0)
+        result = result.movedim(-1, 0) if result.ndim > 1 else result
         if result.is_floating_point():
-            result = result.to(torch.promote_types(self.dtype, torch.float32))
-        return result.contiguous().view((*row_shape, *result.shape[1:]))
+            result = result.double() if self.dtype == torch.float64 else result.float()
+        shape, result = (*row_shape, *result.shape[1:]), result.contiguous()
+        return result if len(row_shape) == 1 else result.view(shape)
 
     def chunks(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
         """The rows in pieces whose temporaries are of bounded size."""
         for rows in blocks:
-            yield from rows.chunks(self.width(rows) if rows.groups is None else 0)
+            whole = rows.groups is not None or len(rows) <= FEWEST_ROWS
+            yield from [rows] if whole else rows.chunks(self.width(rows))
 
     def expect_all(self, blocks: Iterable[Rows]) -> tuple[Tensor, Any]:
         """`expect` added over all rows."""
@@ -320,7 +324,7 @@ class Model(Tree):
     def points(self, rows: Rows) -> Rows:
         """The rows in `embed`'s space, with a few covariates, and with means in the gaps."""
         x, given = self.embed(rows.x), rows.given
-        if may_hold(~x.sum().isfinite()):
+        if not all_finite(x):
             x = x.nan_to_num(torch.nan, torch.nan, torch.nan)
             x = x.where(x == x, x.nanmean(0).nan_to_num(0.0))
         if given is not None and given[:1].numel() <= _EMBEDDED_COVARIATES:

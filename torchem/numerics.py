@@ -1,27 +1,29 @@
 """Small tensor functions that stay right at zero, at -inf and off the host."""
 
 import math
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 __all__ = [
+    "all_finite",
+    "all_hold",
     "finite",
     "hides_values",
+    "holds_at_ends",
     "invert_lower",
     "log_product",
     "log_sum_exp",
     "masked_product",
     "may_hold",
     "normalize",
-    "standard_normal",
     "weighted_total",
 ]
 
 # exp is many times slower where it underflows.
 _SMALLEST_EXPONENT = -700.0
-_MANY_DRAWS = 1 << 14
+_MANY_ENTRIES = 1 << 13
 
 
 def _exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -32,32 +34,48 @@ def _exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return peak, terms, terms.sum(-2, keepdim=True).clamp_min(0.5)
 
 
+def _plain_softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """With the log-sums, in a third of the time; NaN for a column of -inf."""
+    if torch.is_grad_enabled():  # a maximum's gradient would depend on how ties round
+        return scores.logsumexp(-2), scores.softmax(-2)
+    shares = scores.softmax(-2)
+    return scores.amax(-2) - shares.amax(-2).log_(), shares
+
+
 def log_sum_exp(scores: Tensor) -> Tensor:
     """Reduce `(*batch, K, n)` over K. A column of -inf gives -inf and a zero gradient."""
-    peak, _, total = _exponentiate(scores.double())
+    scores = scores.double()
+    if _is_readable(scores):
+        total = scores.logsumexp(-2) if torch.is_grad_enabled() else _plain_softmax(scores)[0]
+        if all_finite(total):
+            return total
+    peak, _, total = _exponentiate(scores)
     return (peak + total.log()).squeeze(-2)
 
 
 def normalize(scores: Tensor) -> tuple[Tensor, Tensor]:
     """`log_sum_exp` and the softmax over K. A column of -inf gives zeros."""
-    peak, terms, total = _exponentiate(scores.double())
+    scores = scores.double()
+    if _is_readable(scores) and all_finite((found := _plain_softmax(scores))[0]):
+        return found
+    peak, terms, total = _exponentiate(scores)
     return (peak + total.log()).squeeze(-2), terms / total
 
 
 def log_product(log_bases: Tensor, exponents: Tensor) -> Tensor:
     """`log_bases @ exponents` with 0⁰ = 1, where a plain product would make 0 times -inf NaN."""
-    zero = log_bases.isinf()
-    if not may_hold(zero):
+    if all_finite(log_bases):
         return log_bases @ exponents
+    zero = log_bases.isinf()
     vanishes = zero.to(exponents.dtype) @ exponents.detach() > 0
     return (log_bases.masked_fill(zero, 0.0) @ exponents).masked_fill(vanishes, -torch.inf)
 
 
 def masked_product(logs: Tensor, exponents: Tensor) -> Tensor:
     """`log_product` for each entry."""
-    zero = logs.isinf()
-    if not may_hold(zero):
+    if all_finite(logs):
         return logs * exponents
+    zero = logs.isinf()
     return (logs.masked_fill(zero, 0.0) * exponents).masked_fill(zero & (exponents > 0), -torch.inf)
 
 
@@ -86,19 +104,26 @@ def hides_values() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def _is_readable(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not hides_values()
+
+
 def may_hold(condition: Tensor) -> bool:
     """Whether any entry may be true. Off the host, or under a tracer, it assumes so."""
-    return hides_values() or not condition.is_cpu or bool(condition.any())
+    return not _is_readable(condition) or bool(condition.count_nonzero())
 
 
-def standard_normal(
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    generator: torch.Generator | None,
-) -> Tensor:
-    """On the host, NumPy draws many float64 values three times faster, from a seed of torch's."""
-    if device.type != "cpu" or dtype != torch.float64 or math.prod(shape) < _MANY_DRAWS:
-        return torch.empty(shape, dtype=dtype, device=device).normal_(generator=generator)
-    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
-    return torch.from_numpy(np.random.Generator(np.random.SFC64(seed)).standard_normal(shape))
+def all_hold(condition: Tensor) -> bool:
+    """Whether no entry is zero. Off the host, or under a tracer, it assumes that one is."""
+    return _is_readable(condition) and condition.count_nonzero().item() == condition.numel()
+
+
+def holds_at_ends(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """Whether the least and greatest of many entries pass. For an interval's test, all then do."""
+    many = _is_readable(x) and x.numel() >= _MANY_ENTRIES
+    return many and all_hold(test(torch.stack(x.detach().aminmax())))
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """As `all_hold`, for finite entries. It is also False if their sum overflows."""
+    return _is_readable(tensor) and math.isfinite(tensor.sum().item())

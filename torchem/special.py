@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .numerics import may_hold
+from .numerics import holds_at_ends, may_hold
 
 __all__ = [
     "beta_tails",
@@ -18,6 +18,7 @@ __all__ = [
     "inverse_digamma",
     "inverse_digamma_gap",
     "log1m_exp",
+    "log_factorial",
     "log_rising_ratio",
     "sphere_integrals",
 ]
@@ -31,6 +32,15 @@ def log1m_exp(x: Tensor) -> Tensor:
     near = x > -0.7
     close = (-x.where(near, -1.0).clamp_max(-1e-300).expm1()).log()
     return close.where(near, (-x.where(~near, -1.0).exp()).log1p())
+
+
+def log_factorial(counts: Tensor) -> Tensor:
+    """Many small counts are looked up, since lgamma takes ten times as long."""
+    n = counts.numel()
+    if counts.requires_grad or not holds_at_ends(lambda ends: ends < n // 4, counts):
+        return (counts.double() + 1).lgamma()
+    table = torch.arange(1, int(counts.max()) + 2, dtype=torch.float64, device="cpu").lgamma_()
+    return table.index_select(0, counts.int().flatten()).view(counts.shape)
 
 
 def log_rising_ratio(a: Tensor, b: Tensor) -> Tensor:

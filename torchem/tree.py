@@ -102,11 +102,19 @@ class Tree(Hooks):
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.parameters()).dtype
+        return self._first_parameter().dtype
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return self._first_parameter().device
+
+    def _first_parameter(self) -> Tensor:
+        """Every call asks, and `parameters()` would name each module on the way down."""
+        module: Any = self
+        while not module._parameters and module._modules:
+            module = next(iter(module._modules.values()))
+        first = next(iter(module._parameters.values()), None)
+        return next(self.parameters()) if first is None else first
 
     # The tree.
 

@@ -227,7 +227,7 @@ def measure(side: int, part: Callable[..., Iterator[Race]], *sizes: int) -> list
     results = []
     for *labels, ours, theirs in part(*sizes):
         with contextlib.suppress(ValueError if side else ()):  # a peer may fail to factorise
-            results.append((tuple(labels), fastest((ours, theirs)[side], 0.1, 2 - side)))
+            results.append((tuple(labels), fastest((ours, theirs)[side], 0.1, 3 - side)))
     return results
 
 

@@ -15,7 +15,7 @@ from ..families.categorical import Choice
 from ..families.transitions import Transitions, log_stationary
 from ..kernels import Plan, chains
 from ..model import Model
-from ..numerics import log_sum_exp
+from ..numerics import all_finite, log_sum_exp
 from ..parameters import Device
 from .markov import Markov
 from .mixture import Mixture
@@ -360,7 +360,7 @@ class HMM(Markov):
 
         def of_chunk(chunk: Rows) -> Tensor:
             totals, result, *_ = function(self.chain(chunk), chunk.plan)
-            if not totals.isfinite().all():
+            if not all_finite(totals) and not totals.isfinite().all():
                 row = int(self.impossible(chunk).byte().argmax())
                 raise ValueError(
                     f"{before.name(row, chunk.step).capitalize()}, {chunk.x[row, :8].tolist()}, "

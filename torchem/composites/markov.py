@@ -75,10 +75,10 @@ class Markov(Switch):
         logs = self.moves.raws(given)["probs"].log_softmax(-1)
         return logs.reshape(-1, *logs.shape[-3:])
 
-    def _starts(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def _starts(self, rows: Rows, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each sequence's first row, and whether that really is its start: a sample cuts them."""
-        first = rows.offsets()[:-1].to(rows.x.device)
-        return first, rows.step[first] == self.lags  # type: ignore[index]
+        first = (rows.offsets() if offsets is None else offsets)[:-1].to(rows.x.device)
+        return first, rows.step.index_select(0, first) == self.lags  # type: ignore[union-attr]
 
     def chain(self, rows: Rows, scores: Tensor | None = None) -> chains.Chain:
         k = self.n_components
@@ -86,14 +86,12 @@ class Markov(Switch):
             scores = self.emissions.per_row(self.emissions.log_density, self.below(rows))
         if rows.labels is not None:
             scores = scores + evidence(rows.labels, k).log()
-        initial = (
-            self.log_initial().reshape(-1, 1, k).where(self._starts(rows)[1][:, None], -math.log(k))
-        )
+        offsets = rows.offsets()
+        whole = self._starts(rows, offsets)[1].unsqueeze(1)
+        initial = self.log_initial().reshape(-1, 1, k).where(whole, -math.log(k))
         varies = chains.BY_STEP if self.moves.conditional else chains.FIXED
         transitions = self.log_transitions(rows.given)
-        return chains.Chain(
-            scores.reshape(-1, k, len(rows)), initial, transitions, rows.offsets(), varies
-        )
+        return chains.Chain(scores.reshape(-1, k, len(rows)), initial, transitions, offsets, varies)
 
     def _unflatten(self, result: Tensor) -> Tensor:
         return result.reshape(self.batch_shape + result.shape[1:])

@@ -14,7 +14,7 @@ from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
 from ..kernels import Fused, Plan, is_traced, select
 from ..model import Model
-from ..numerics import finite, log_sum_exp, normalize, weighted_total
+from ..numerics import all_finite, finite, log_sum_exp, normalize, weighted_total
 from ..parameters import Device, Information, Slot
 from ..statistics import add_up
 from .labels import evidence
@@ -88,7 +88,7 @@ class Mixture(Switch):
         """The most probable component for each row, `(*rows, *batch_shape)`."""
         rows, shape = self.read(x, backend, **aligned)
         labels = self.per_row(self._most_probable, rows)
-        if not is_traced() and labels.numel() and labels.min() < 0:
+        if not is_traced() and labels.numel() and labels.min().item() < 0:
             raise ValueError(
                 f"Row {int((labels < 0).nonzero()[0, -1])} has no most probable component: it "
                 "holds NaN or inf, or has probability 0 under all of them. Drop or mend that row."
@@ -98,7 +98,7 @@ class Mixture(Switch):
     def _most_probable(self, rows: Rows) -> Tensor:
         fused = self._fuse(rows)
         peak, labels = fused.nearest() if fused else self.joint(rows).max(-2)
-        return labels.where(peak > -torch.inf, -1)
+        return labels if all_finite(peak) else labels.where(peak > -torch.inf, -1)
 
     # The tree.
 
@@ -131,7 +131,7 @@ class Mixture(Switch):
         return log_weights + evidence(rows.labels, self.n_components).log()
 
     def _may_fuse(self, rows: Rows) -> bool:
-        return rows.labels is None and not self.mixing.conditional and self.components.fuses(rows)
+        return rows.labels is None and self.components.fuses(rows) and not self.mixing.conditional
 
     def _fuse(self, rows: Rows) -> Fused | None:
         return self.components.fuse(rows, self.log_weights()) if self._may_fuse(rows) else None

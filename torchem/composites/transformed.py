@@ -13,8 +13,9 @@ from ..families import Normal
 from ..families.arguments import Common, Reading, Shape
 from ..families.covariance import Scatter
 from ..families.elliptical import Elliptical
+from ..kernels import Fused
 from ..model import Model
-from ..numerics import may_hold, weighted_total
+from ..numerics import all_finite, all_hold, weighted_total
 from ..parameters import Device, Positive, Slot
 from .base import Composite, assemble
 
@@ -64,19 +65,24 @@ class Transformed(Composite):
     def _by_column(self) -> bool:
         return self.transform.codomain.event_dim == 0
 
+    def _in_range(self, x: Tensor) -> Tensor:
+        codomain = self.transform.codomain
+        inside = codomain.check(x)
+        # An inverse that clamps its argument would hide the ends of an interval.
+        for end in ("lower_bound", "upper_bound"):
+            if hasattr(codomain, end):
+                inside = inside & (x != getattr(codomain, end))
+        return inside
+
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Whether x is in range, then x with a stand-in where it is not, and that one's inverse."""
         x = x.double()
         y = self.transform.inv(x)
-        inside = self.transform.codomain.check(x) & (
-            y.isfinite() if self._by_column else y.isfinite().all(-1)
-        )
-        # An inverse that clamps its argument would hide the ends of an interval.
-        for end in ("lower_bound", "upper_bound") if self._by_column else ():
-            if hasattr(self.transform.codomain, end):
-                inside = inside & (x != getattr(self.transform.codomain, end))
-        inside = inside if self._by_column else inside.unsqueeze(-1)
-        if may_hold(~inside.all()):
+        if self._by_column:
+            inside = self._in_range(x) if all_finite(y) else self._in_range(x) & y.isfinite()
+        else:
+            inside = (self.transform.codomain.check(x) & y.isfinite().all(-1)).unsqueeze(-1)
+        if not all_hold(inside):
             x = x.where(inside, self.transform(x.new_full((self.base.n_features,), _SAFE)))
             y = self.transform.inv(x)
         return inside, x, y
@@ -96,14 +102,15 @@ class Transformed(Composite):
 
         def compute() -> tuple[Rows, Tensor]:
             inside, x, y = self._split(rows.x)
-            terms = self.transform.log_abs_det_jacobian(y, x).view_as(inside) * -(not self.discrete)
-            if may_hold(~inside.all()):
+            terms = self.transform.log_abs_det_jacobian(y, x).view_as(inside)
+            terms = 0 * terms if self.discrete else terms
+            if not all_hold(inside):
                 absent = self._absent(rows.x)
                 terms, y = (
-                    terms.where(inside, -torch.inf).masked_fill(absent, 0.0),
+                    terms.where(inside, torch.inf).masked_fill(absent, 0.0),
                     y.masked_fill(absent, torch.nan),
                 )
-            return rows.but(x=y), terms.sum(-1)
+            return rows.but(x=y), -terms.sum(-1)
 
         return rows.remember((self.token, "inverted"), compute)
 
@@ -113,6 +120,18 @@ class Transformed(Composite):
     def log_density(self, rows: Rows) -> Tensor:
         own, log_jacobian = self._inverted(rows)
         return self.base.log_density(own) + log_jacobian
+
+    def fuses(self, rows: Rows) -> bool:
+        alike = self.base.is_leaf and self.base.n_features == self.n_features
+        return alike and rows.x.is_cpu and self.base.fuses(rows)
+
+    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
+        own, log_jacobian = self._inverted(rows)
+        if (fused := self.base.fuse(own, log_weights)) is not None:
+            base, unpack = fused.base, fused.unpack
+            fused.base = log_jacobian if base is None else base + log_jacobian
+            fused.unpack = lambda moments: (unpack(moments),)
+        return fused
 
     def width(self, rows: Rows) -> int:
         if self.base.n_features != self.n_features:

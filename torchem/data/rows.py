@@ -28,8 +28,8 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _offsets(step: Any) -> Tensor:
-    starts = (step.diff() != 1).nonzero()[:, 0].cpu() + 1
-    return torch.cat([starts.new_zeros(1), starts, starts.new_full((1,), len(step))])
+    breaks = torch.constant_pad_nd(step, (1, 1), -2).diff() != 1
+    return breaks.nonzero().view(-1).cpu()
 
 
 def stretches(n: int, size: int, step: Tensor | None) -> list[slice]:

@@ -133,13 +133,13 @@ def sequences_of(
         )
     batch, _ = Batch.of(n_features, x, **aligned)
     batch, counts = batch.map(as_tensor), lengths - lags
-    starts = (
-        lengths.cumsum(0) - lengths
-        if x.ndim < 3
-        else torch.arange(len(x), device="cpu") * x.shape[1]
-    )
     step = _steps(counts, lags)
-    if len(step) < len(batch.x):
+    if step.shape[0] < batch.x.shape[0]:
+        starts = (
+            lengths.cumsum(0) - lengths
+            if x.ndim < 3
+            else torch.arange(len(x), device="cpu") * x.shape[1]
+        )
         layout.kept = kept = step + starts.repeat_interleave(counts)
         past = [batch.x[(kept - lag).to(x.device)] for lag in range(1, lags + 1)]
         batch = batch.map(lambda tensor: tensor[kept.to(tensor.device)])
@@ -165,6 +165,8 @@ def sequences_of(
 
 def _steps(counts: Tensor, first: int) -> Tensor:
     """Each step's number in its own sequence, which has `counts` of them from `first` on."""
+    if counts.shape[0] == 1:
+        return torch.arange(first, first + int(counts), device="cpu")
     increments = torch.ones(int(counts.sum()), dtype=torch.long, device="cpu")
     increments[0] = first
     increments[counts.cumsum(0)[:-1]] = 1 - counts[:-1]

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels import over_rows
+from ..numerics import may_hold
 from .rows import Rows
 
 __all__ = ["SPREAD_ROWS", "column_spread"]
@@ -16,9 +17,18 @@ _WINDOWS = 8
 _FEWEST_GAPS = 6
 
 
-def _sorted(x: Tensor) -> Tensor:
-    """NumPy's sort is many times faster on the host, where torch's also finds the order."""
-    return torch.from_numpy(np.sort(x.numpy())) if x.is_cpu else x.sort().values
+def _sort(x: Tensor) -> Tensor:
+    """On the host in place, by NumPy, which is many times faster since it finds no order."""
+    if not x.is_cpu:
+        return x.sort().values
+    lines = x.numpy()
+    over_rows(lambda start, stop: lines[start:stop].sort(), len(lines), 1, 32 * lines.size)
+    return x
+
+
+def _count_finite(lines: Tensor) -> Tensor:
+    """Of each sorted line, `(D, 1)`."""
+    return torch.searchsorted(lines, lines.new_full((len(lines), 1), torch.inf))
 
 
 def column_spread(rows: Rows, measured: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
@@ -29,34 +39,31 @@ def column_spread(rows: Rows, measured: Callable[[Tensor], Tensor] = lambda x: x
     Repeats do not count, so weights equal repeated rows. Never reads from the device.
     """
     rows = rows[:: max(1, -(-len(rows) // SPREAD_ROWS))]
-    x = measured(rows.x.detach()).T.double().contiguous()
+    x = measured(rows.x.detach())
     if len(rows) < 2:
-        return x.new_zeros(len(x))
-    x = x.nan_to_num(torch.inf, torch.inf, torch.inf)
+        return x.new_zeros(x.shape[1], dtype=torch.float64)
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
     if rows.weight is not None:
-        x = x.where(rows.weight > 0, torch.inf)
-    x = _sorted(x)
-    steps = x.diff()
-    rank = torch.nn.functional.pad((steps > 0).cumsum(1), (1, 0))
-    gaps = rank.where(x < torch.inf, 0).amax(1, keepdim=True)
+        x = x.where(rows.weight.unsqueeze(1) > 0, torch.inf)
+    # Whatever does not count becomes inf, and so is sorted to the end.
+    x = torch.constant_pad_nd(x.T.contiguous(), (0, 1), torch.inf)
+    x = _sort(x.nan_to_num_(torch.inf, torch.inf, torch.inf))
+    if may_hold(repeats := x[:, 1:] == x[:, :-1]):
+        x[:, 1:].masked_fill_(repeats, torch.inf)
+        x = _sort(x)
+    gaps = _count_finite(x) - 1
     window = torch.maximum(gaps // _WINDOWS, gaps.clamp(1, _FEWEST_GAPS))
-    last = rank + window
-    # Without repeats a value's rank is its position.
-    tied = (rank[:, -1] < len(rows) - 1).nonzero()[:, 0] if x.is_cpu else slice(None)
-    end = last.clamp_max(len(rows) - 1)
-    end[tied] = torch.searchsorted(rank[tied], last[tied]).clamp_max(len(rows) - 1)
-    widths = (x.gather(1, end) - x).where(last <= gaps, torch.inf)
+    ends = (torch.arange(x.shape[1], device=x.device) + window).clamp_max_(len(rows))
+    width = x.gather(1, ends).sub_(x).nan_to_num_(torch.inf, torch.inf).amin(1, keepdim=True)
     # Values that differ only by rounding are not neighbours.
-    rounding = 16 * (2.0**-52 if rows.x.dtype == torch.float64 else 2.0**-23) * x[:, 1:].abs()
-    steps = _sorted(steps.where(steps > rounding, torch.inf))
-    small = steps.gather(1, (steps < torch.inf).sum(1, keepdim=True) // _WINDOWS)
+    rounding = 16 * (2.0**-52 if rows.x.dtype == torch.float64 else 2.0**-23)
+    steps = x.diff()
+    steps = _sort(steps.where(steps > x[:, 1:].abs().mul_(rounding), torch.inf))
+    small = steps.gather(1, _count_finite(steps) // _WINDOWS).double()
     # The narrowest of many windows is short by chance, and more so the fewer gaps it holds.
     narrowest = (
-        0.43
-        * widths.amin(1, keepdim=True)
-        / window
-        * (1 + 0.7 * (gaps - window) / window**2).clamp_max(1.9)
+        0.43 * width.double() / window * (1 + 0.7 * (gaps - window) / window**2).clamp_max(1.9)
     )
     # For a normal sample the first is its standard deviation, and the second three of them.
     spread = gaps * torch.minimum(narrowest, 6 * small)
-    return spread[:, 0].nan_to_num(0.0, 0.0)
+    return spread[:, 0].nan_to_num(0.0, 0.0, 0.0)

@@ -94,7 +94,12 @@ class Family(Model):
 
     def constants(self) -> dict[str, Tensor]:
         """`raws` without the axis of the rows, for a family that takes no covariates."""
-        return {name: raw.squeeze(len(self.batch_shape)) for name, raw in self.raws().items()}
+        return {
+            name: slot.read()
+            if isinstance(slot, Slot)
+            else slot(None).squeeze(len(self.batch_shape))
+            for name, slot in self.slots.items()
+        }
 
     def raws_by_row(self, given: Tensor | None) -> dict[str, Tensor]:
         """`raws` in torch's layout: `(*batch, *event)`, after the rows if there are covariates."""
@@ -109,10 +114,10 @@ class Family(Model):
         """`raws` of the listed models of the flattened batch, `(n, *event)`."""
         axis, picked = len(self.batch_shape), {}
         for name, raw in self.raws(given, *only).items():
-            own = raw.shape[axis:]
-            flat = raw.expand(*self.batch_shape, *own).reshape(-1, *own)
-            rows = torch.arange(len(index), device=index.device) if own[0] > 1 else 0
-            picked[name] = flat[index, rows]
+            n, *event = raw.shape[axis:]
+            flat = raw.expand(*self.batch_shape, n, *event).reshape(-1, *event)
+            places = index * n + torch.arange(n, device=index.device) if n > 1 else index
+            picked[name] = flat.index_select(0, places)
         return picked
 
     def user_value(self, name: str) -> Tensor:

@@ -8,8 +8,9 @@ from torch.nn.functional import logsigmoid
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..draws import draw_like
 from ..hooks import Seen
-from ..numerics import may_hold
+from ..numerics import all_finite
 from ..parameters import (
     LONGEST_LOG_STEP,
     Information,
@@ -19,7 +20,7 @@ from ..parameters import (
     Slot,
     as_value,
 )
-from ..special import beta_tails
+from ..special import beta_tails, log_factorial
 from .arguments import Argument, Common, Reading, resolve_size
 from .columnwise import Columnwise, is_count
 from .exponential import ExponentialFamily
@@ -50,7 +51,7 @@ class Bernoulli(ExponentialFamily):
         return 1.0
 
     def supports(self, x: Tensor) -> Tensor:
-        return (1 - x).mul_(x) == 0
+        return torch.addcmul(x, x, x, value=-1).logical_not()
 
     def terms(self, x: Tensor) -> list[Tensor]:
         return [x, self.trials(x) - x]
@@ -61,13 +62,17 @@ class Bernoulli(ExponentialFamily):
     def log_pdf(self, x: Tensor, probs: Tensor) -> Tensor:
         return logsigmoid((2 * x - 1) * probs)
 
-    def log_density(self, rows: Rows) -> Tensor:
+    def plain_density(self, rows: Rows) -> Tensor:
         """With logits for each row, only the outcome that happened needs its logarithm."""
-        return Columnwise.log_density(self, rows) if self.conditional else super().log_density(rows)
+        return (
+            Columnwise.plain_density(self, rows)
+            if self.conditional
+            else super().plain_density(rows)
+        )
 
     def compact(self, coefficients: list[Tensor], partition: Tensor) -> tuple[list[Tensor], Tensor]:
         successes, failures = coefficients
-        if may_hold(failures.isinf()):
+        if not all_finite(failures):
             return coefficients, partition
         return [successes - failures], -self.trials(failures) * failures
 
@@ -101,7 +106,7 @@ class Bernoulli(ExponentialFamily):
         return lower.where(left > 0, 0.0), upper.where(left > 0, -torch.inf)
 
     def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
-        return torch.bernoulli(probs.sigmoid(), generator=generator)
+        return draw_like("uniform", probs, generator).lt_(probs.sigmoid())
 
 
 class Binomial(Bernoulli):
@@ -114,7 +119,7 @@ class Binomial(Bernoulli):
     """
 
     support, torch_class = "counts from 0 to total_count", torch.distributions.Binomial
-    log_density = ExponentialFamily.log_density
+    plain_density = ExponentialFamily.plain_density
 
     def __init__(
         self, *, total_count: Any, probs: Any = None, logits: Any = None, **common: Unpack[Common]
@@ -137,7 +142,7 @@ class Binomial(Bernoulli):
     def log_base(self, x: Tensor) -> Tensor:
         x = x.double()
         n = self.trials(x) + x.new_zeros(1)
-        return (n + 1).lgamma() - (x + 1).lgamma() - (n - x + 1).lgamma()
+        return log_factorial(n) - log_factorial(x) - log_factorial(n - x)
 
     def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
         return torch.binomial(
@@ -186,7 +191,7 @@ class Multinomial(ExponentialFamily):
 
     def log_base(self, x: Tensor) -> Tensor:
         x = x.double()
-        return (x.sum(-1, True) + 1).lgamma() - (x + 1).lgamma().sum(-1, True)
+        return log_factorial(x.sum(-1, True)) - log_factorial(x).sum(-1, True)
 
     def natural(self, probs: Tensor) -> tuple[list[Tensor], Tensor]:
         return [probs.log_softmax(-1)], torch.zeros_like(probs[..., :1])

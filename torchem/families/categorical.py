@@ -7,21 +7,22 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..draws import draw
 from ..hooks import Request, Seen
-from ..kernels import FusedLinear, Linear, select
+from ..kernels import Fused, select_sampler
 from ..parameters import LONGEST_LOG_STEP, Information, OfLogits, Placement, Simplex, Slot
 from ..priors import Conjugate, Prior
 from .arguments import Argument, Common, Reading, resolve_size
 from .base import Family, average
 from .columnwise import Columnwise, is_count
+from .tables import cells_of
 
 __all__ = ["Categorical", "Choice"]
 
 # More categories than this are embedded as random signs, not one-hot.
 _EMBEDDING_SIZE = 16
-# Above the first, or 8 for each column, a lookup beats a kernel's product with one-hot columns.
-# Up to the second, columns are looked up one by one.
-_MOST_FUSED, _FEW_COLUMNS = 64, 4
+# Up to this many columns are looked up one by one.
+_FEW_COLUMNS = 4
 
 
 class Categorical(Columnwise):
@@ -82,58 +83,28 @@ class Categorical(Columnwise):
             x, inside, verdict = self.screen(rows.x, self.integrates(rows))
             cells = x.long() + torch.arange(self.n_features, device=x.device) * self.n_categories
             spare = self.n_features * self.n_categories
-            # Through x, so that scores have a gradient by it, though that is 0.
-            return cells if inside is None else cells.where(inside, spare), verdict + 0 * x.sum(-1)
+            zeros = 0 * x.sum(-1)  # through x, so that scores have a gradient by it
+            return (
+                (cells, zeros) if verdict is None else (cells.where(inside, spare), verdict + zeros)
+            )
 
         return rows.remember((self.token, "cells"), compute)
 
-    def fuses(self, rows: Rows) -> bool:
-        most = min(_MOST_FUSED, 8 * self.n_features)
-        suits = bool(self.batch_shape) and not self.conditional and self.n_categories <= most
-        return suits and select(rows.x, self.batch_shape.numel(), rows.plan) is not None
+    backend = Columnwise.host_backend
 
-    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> FusedLinear | None:
-        if not self.fuses(rows):
-            return None
-        table = self.log_probs()
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
+        cells = cells_of(self, rows, lambda x: (x, self.n_categories, None))
+        return cells.fuse(backend, self.log_probs(), log_weights, lambda counts: counts)
 
-        def one_hot() -> tuple[Tensor, Tensor]:
-            x, inside, verdict = self.screen(rows.x, self.integrates(rows))
-            terms = x.new_zeros(
-                *x.shape, self.n_categories, dtype=torch.promote_types(x.dtype, torch.float32)
-            )
-            ones = (
-                torch.ones_like(terms[..., :1]) if inside is None else inside[..., None].to(terms)
-            )
-            return terms.scatter_(-1, x.long()[..., None], ones).flatten(1), verdict + 0 * x.sum(-1)
-
-        terms, base = rows.remember((self.token, "one-hot"), one_hot)
-        offset = table.new_zeros(self.batch_shape) + (0 if log_weights is None else log_weights)
-        backend: Any = select(rows.x, self.batch_shape.numel(), rows.plan)
-        return FusedLinear(
-            backend,
-            terms,
-            base,
-            Linear(table.flatten(-2), offset),
-            lambda _, sums: sums.reshape(table.shape),
-        )
-
-    def fused_width(self, rows: Rows) -> int:
-        return -(-self.n_features * self.n_categories // 64)
-
-    def width(self, rows: Rows) -> int:
+    def plain_width(self, rows: Rows) -> int:
         k = self.batch_shape.numel()
-        if self.fuses(rows):
-            return self.fused_width(rows) + -(-k // 16)
         return (
             k * self.n_features * self.n_categories
             if self.conditional
             else -(-k * self.n_features // 16)
         )
 
-    def log_density(self, rows: Rows) -> Tensor:
-        if fused := self.fuse(rows):
-            return fused.scores()
+    def plain_density(self, rows: Rows) -> Tensor:
         cells, verdict = self._cells(rows)
         table = nn.functional.pad(
             self.raws(rows.given)["probs"].log_softmax(-1).flatten(-2), (0, 1)
@@ -147,11 +118,7 @@ class Categorical(Columnwise):
             return sum(columns, verdict)
         return table.squeeze(-2)[..., cells].sum(-1) + verdict
 
-    def statistics(self, rows: Rows, shares: Tensor) -> Any:
-        if self.predictors():
-            return ()
-        if fused := self.fuse(rows):
-            return fused.sums(shares, rows.plan)
+    def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         counts = shares.new_zeros(*self.batch_shape, self.n_features * self.n_categories + 1)
         each = shares[..., None].expand(*shares.shape, self.n_features).flatten(-2)
         counts.scatter_add_(-1, self._cells(rows)[0].flatten().expand_as(each), each)
@@ -203,16 +170,16 @@ class Categorical(Columnwise):
             table = self.constants()["probs"]
         if table.numel() == self.n_categories:
             steps = table.flatten().softmax(0).cumsum(0)
-            uniform = torch.rand(
-                len(index), 1, generator=generator, dtype=steps.dtype, device=index.device
-            )
+            uniform = draw("uniform", (index.shape[0], 1), steps.dtype, index.device, generator)
+            if sampler := select_sampler(uniform):
+                return sampler.count_below(steps / steps[-1], uniform)
             return torch.searchsorted(steps / steps[-1], uniform, right=True)
         # One sorted sequence of every row's cumulative sums: unlike multinomial, any size works.
         cumulative = table.softmax(-1).reshape(-1, self.n_categories).cumsum(-1)
         table_rows = torch.arange(len(cumulative), device=index.device)
         steps = (cumulative / cumulative[:, -1:] + 2 * table_rows[:, None]).flatten()
         row = table_rows.view(-1, self.n_features)[index]
-        uniform = torch.rand(row.shape, generator=generator, dtype=steps.dtype, device=row.device)
+        uniform = draw("uniform", row.shape, steps.dtype, row.device, generator)
         target = torch.minimum(uniform + 2 * row, (2 * row + 1).double().nextafter(uniform * 0))
         return torch.searchsorted(steps, target, right=True) - row * self.n_categories
 

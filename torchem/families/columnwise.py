@@ -7,7 +7,8 @@ from torch import Tensor, distributions
 
 from ..data import Rows
 from ..hooks import Request, Start
-from ..numerics import may_hold
+from ..kernels import KERNEL_CHUNKS, Fused, select_host
+from ..numerics import all_hold, holds_at_ends
 from ..parameters import Slot
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family, average
@@ -16,7 +17,7 @@ __all__ = ["Columnwise", "Screened", "is_count"]
 
 
 def is_count(x: Tensor) -> Tensor:
-    return x.frac().abs_().sub_(x.clamp_max(0)) == 0
+    return x.frac().abs_().sub_(x.clamp_max(0)).logical_not()
 
 
 def _by_column(x: Tensor) -> Tensor:
@@ -29,14 +30,14 @@ def _by_column(x: Tensor) -> Tensor:
 
 
 class Screened(NamedTuple):
-    """Rows with a safe value wherever `inside` fails; None if it never does.
+    """Rows with a safe value wherever `inside` fails. If it never does, the rest is None.
 
     `verdict`, `(n,)`, is -inf for a row outside the support, NaN for one with NaN, and else 0.
     """
 
     x: Tensor
-    inside: Tensor | None
-    verdict: Tensor
+    inside: Any
+    verdict: Tensor | None
 
 
 class Columnwise(Family):
@@ -83,11 +84,13 @@ class Columnwise(Family):
         return x.isnan().all(-1, keepdim=True) if self.joint else x.isnan()
 
     def screen(self, x: Tensor, integrates: bool) -> Screened:
-        inside, verdict = self.supports(x.detach()), x.new_zeros(x.shape[0], dtype=torch.float64)
-        if not may_hold(~inside.all()):
-            return Screened(x, None, verdict)
+        interval = not (self.discrete or self.joint or self.branches)
+        if (interval and holds_at_ends(self.supports, x)) or all_hold(
+            inside := self.supports(x.detach())
+        ):
+            return Screened(x, None, None)
         bad = ~(inside | self._absent(x)) if integrates else ~inside
-        verdict = verdict.masked_fill(bad.any(-1), -torch.inf)
+        verdict = x.new_zeros(x.shape[0], dtype=torch.float64).masked_fill(bad.any(-1), -torch.inf)
         verdict = verdict.masked_fill((bad & x.isnan()).any(-1), torch.nan)
         return Screened(x.where(inside, self.safe), inside, verdict)
 
@@ -97,10 +100,59 @@ class Columnwise(Family):
             (self.token, "screened"), lambda: self.screen(_by_column(rows.x), integrates)
         )
 
+    # A family with a kernel writes `backend` and `bind`. The `plain_` methods are the torch path.
+
+    def backend(self, rows: Rows) -> Any:
+        return None
+
+    def host_backend(self, rows: Rows) -> Any:
+        """For the kernels that only the host has, which give no gradient by x."""
+        if self.conditional or not self.batch_shape or rows.x.requires_grad:
+            return None
+        return select_host(rows.x, self.batch_shape.numel(), rows.plan)
+
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
+        raise NotImplementedError
+
+    def fuses(self, rows: Rows) -> bool:
+        return self.backend(rows) is not None
+
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
+        if (backend := self.backend(rows)) is None:
+            return None
+        if log_weights is None:
+            log_weights = rows.x.new_zeros(self.batch_shape, dtype=torch.float64)
+        return self.bind(backend, rows, log_weights)
+
+    def fused_width(self, rows: Rows) -> int:
+        return -(-self.n_features // KERNEL_CHUNKS)
+
+    def width(self, rows: Rows) -> int:
+        if self.fuses(rows):
+            return self.fused_width(rows) + -(-self.batch_shape.numel() // 16)
+        return self.plain_width(rows)
+
     def log_density(self, rows: Rows) -> Tensor:
+        return fused.scores() if (fused := self.fuse(rows)) else self.plain_density(rows)
+
+    def statistics(self, rows: Rows, shares: Tensor) -> Any:
+        if self.predictors() or not self.closed_form:
+            return ()
+        fused = self.fuse(rows)
+        return (
+            fused.sums(shares, rows.plan) if fused else self.plain_statistics(rows, shares.double())
+        )
+
+    def plain_width(self, rows: Rows) -> int:
+        return super().width(rows)
+
+    def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
+        raise NotImplementedError
+
+    def plain_density(self, rows: Rows) -> Tensor:
         x, inside, verdict = self.screened(rows)
         terms = self.log_pdf(x, **self.raws(rows.given))
-        return (terms if inside is None else terms.where(inside, 0.0)).sum(-1) + verdict
+        return terms.sum(-1) if verdict is None else terms.where(inside, 0.0).sum(-1) + verdict
 
     def column_sums(self, rows: Rows, shares: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:
         """The weighted count of each column's observed entries, and the sums of terms over them."""
@@ -132,7 +184,7 @@ class Columnwise(Family):
             if (slot := self.slots[name]) in request.slots:
                 if name in limits:
                     raw = raw.clamp_min(limits[name][0]).clamp_max(limits[name][1])
-                slot.write(raw.where(live, slot.read()) if may_hold(~live) else raw)
+                slot.write(raw if all_hold(live) else raw.where(live, slot.read()))
 
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None

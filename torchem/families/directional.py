@@ -8,13 +8,13 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..draws import draw_like, log_gamma_draws
 from ..numerics import finite, may_hold
 from ..parameters import Angle, Direction, Positive
 from ..special import sphere_integrals
 from .arguments import Argument, Common, Reading
 from .base import average
 from .exponential import LARGEST_CONCENTRATION, ExponentialFamily
-from .gamma import log_gamma_draws
 
 __all__ = ["VonMises", "VonMisesFisher"]
 
@@ -52,7 +52,7 @@ def _versines(concentration: Tensor, d: int, generator: torch.Generator | None) 
         versine, peak = 2 * b * z / (rest + b * z), 2 * b / (1 + b)
         ratio = (peak + versine - peak * versine) / (peak * (2 - peak))
         draws[waiting] = versine
-        waits = torch.empty_like(kappa).exponential_(generator=generator)
+        waits = draw_like("exponential", kappa, generator)
         waiting = waiting[kappa * (peak - versine) + m * ratio.log() < -waits]
     return draws.view_as(concentration)
 
@@ -129,9 +129,7 @@ class VonMises(_Directional):
         self, generator: torch.Generator | None, loc: Tensor, concentration: Tensor
     ) -> Tensor:
         angle = 2 * (_versines(concentration.exp(), 2, generator) / 2).sqrt().asin()
-        return Angle().to_value(
-            loc + angle.copysign(torch.empty_like(loc).normal_(generator=generator))
-        )
+        return Angle().to_value(loc + angle.copysign(draw_like("normal", loc, generator)))
 
     def embed(self, x: Tensor) -> Tensor:
         return torch.cat(self.terms(x), -1)
@@ -191,6 +189,6 @@ class VonMisesFisher(_Directional):
             _UNIT.to_value(loc),
             _versines(concentration.exp(), self.n_features, generator),
         )
-        noise = torch.empty_like(loc).normal_(generator=generator)
+        noise = draw_like("normal", loc, generator)
         tangent = _UNIT.to_value(noise - (noise * loc).sum(-1, True) * loc)
         return (1 - versine) * loc + (versine * (2 - versine)).clamp_min(0).sqrt() * tangent

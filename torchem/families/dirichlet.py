@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ..draws import log_gamma_draws
 from ..hooks import Seen
 from ..numerics import finite, may_hold
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, OfDirichlet, Positive, Slot
 from ..special import beta_tails, inverse_digamma
 from .arguments import Argument, Common, Reading
 from .exponential import LARGEST_CONCENTRATION, ExponentialFamily
-from .gamma import log_gamma_draws
 
 __all__ = ["Beta", "Dirichlet"]
 

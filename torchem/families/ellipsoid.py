@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..data import Rows
+from ..draws import draw
 from ..kernels import Fused, Gaussians, plain, select
-from ..numerics import standard_normal
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
@@ -145,7 +145,8 @@ class Ellipsoid(Family):
         return Gaussians(mean, whitener, offset)
 
     def _backend(self, rows: Rows) -> Any:
-        return select(rows.x, self.batch_shape.numel(), rows.plan) if self._is_plain(rows) else None
+        backend = select(rows.x, self.batch_shape.numel(), rows.plan)
+        return backend if backend and self._is_plain(rows) else None
 
     def fuses(self, rows: Rows) -> bool:
         return self._backend(rows) is not None
@@ -238,14 +239,17 @@ class Ellipsoid(Family):
         log_scales = self.structure.log_marginal_scales(raws[self.names[1]])
         return (x - raws[self.names[0]]) * (-log_scales).exp()
 
-    def noise_at(
-        self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
+    def standard_noise(self, index: Tensor, generator: torch.Generator | None) -> Tensor:
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        return draw("normal", (index.shape[0], self.n_features), dtype, index.device, generator)
+
+    def colour(
+        self, noise: Tensor, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """For each listed model, its location and a normal draw with its scatter."""
-        dtype, d = torch.promote_types(self.dtype, torch.float32), self.n_features
-        noise = standard_normal((len(index), d), dtype, index.device, generator)
+        """For each listed model, its location, and its row of noise with its scatter."""
+        dtype, d = noise.dtype, self.n_features
         if isinstance(self.location, Slot):
-            centre = self.location.raw.to(dtype).reshape(-1, d).index_select(0, index)
+            centre = self.location.raw.type(dtype).reshape(-1, d).index_select(0, index)
         else:
             centre = self.raws_at(index, given, self.names[0])[self.names[0]].to(dtype)
         if isinstance(self.scatter, Predictor):
@@ -259,9 +263,8 @@ class Ellipsoid(Family):
             return centre, noise / whitener
         shared_by = self.batch_shape.numel() // self.scatter.batch_shape.numel()
         raw = self.scatter.read().reshape(-1, *self.scatter.event_shape)
-        return centre, self.structure.colour(
-            raw, index // shared_by if shared_by > 1 else index, noise, generator
-        )
+        own = index // shared_by if shared_by > 1 else index
+        return centre, self.structure.colour(raw, own, noise, generator)
 
     # Gaps.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..data import Data, Rows
 from ..hooks import Finding, Request, Seen, Share, Start
-from ..numerics import finite, may_hold
+from ..numerics import all_hold, finite
 from ..parameters import Information, Predictor, Slot
 from ..priors import Prior, PseudoRows, ScatterAnchor, ScatterPrior
 from ..statistics import Bordered, Moments, add_up
@@ -143,7 +143,7 @@ class Elliptical(Ellipsoid):
     def _floor(self, spread: Tensor, mean: Tensor) -> Tensor:
         """The least variances: a share of each column's units, and what rounding x would give."""
         variance = self.structure.over_columns(spread * spread)
-        if may_hold(variance == 0):  # a constant column has no units
+        if not all_hold(variance):  # a constant column has no units
             variance = variance.where(variance > 0, 1.0)
         squares = mean * mean
         if self.tied and self.batch_shape:
@@ -224,7 +224,7 @@ class Elliptical(Ellipsoid):
                 extra = extra.diagonal(dim1=-2, dim2=-1) if prior.dense else extra.diag_embed()
             scatter, count = scatter + extra, count + prior.count
         spread = request.spread
-        if may_hold(spread == 0):
+        if not all_hold(spread):
             spread = spread.where(spread > 0, self._overall_spread(outputs))
         floor = self._floor(spread, mean)
         raw = structure.estimate(

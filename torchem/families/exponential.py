@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..data import Rows
 from ..hooks import Request
-from ..kernels import FusedLinear, Linear, select
+from ..kernels import KERNEL_CHUNKS, Fused, FusedLinear, Linear, select
 from ..numerics import finite, log_product, masked_product
 from ..priors import Anchor, Conjugate, Prior
+from ..statistics import Moments
 from .columnwise import Columnwise
 
 __all__ = ["LARGEST_CONCENTRATION", "ExponentialFamily", "units"]
@@ -18,8 +19,6 @@ __all__ = ["LARGEST_CONCENTRATION", "ExponentialFamily", "units"]
 LARGEST_CONCENTRATION = 1e8
 # float32 serves while the products in a typical score add up to less than this for each column.
 _NARROW_MAGNITUDE = 32
-# A kernel takes this many times more terms at once than the torch path.
-_KERNEL_CHUNKS = 64
 
 
 def units(spread: Tensor) -> Tensor:
@@ -70,17 +69,19 @@ class ExponentialFamily(Columnwise):
 
     # Scores and sums.
 
-    def _table(self, rows: Rows, n_terms: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The terms side by side, then if NaN is integrated what was observed; and the base."""
+    def _table(self, rows: Rows, n_terms: int, dtype: torch.dtype) -> tuple[Tensor, Any]:
+        """The terms side by side, then if NaN is integrated what was observed; and any base."""
         integrates = self.integrates(rows)
 
-        def of_chunk(chunk: Tensor) -> tuple[Tensor, Tensor]:
+        def of_chunk(chunk: Tensor) -> tuple[Tensor, Any]:
             x, inside, base = self.screen(
-                chunk.to(torch.promote_types(chunk.dtype, dtype)), integrates
+                chunk.type(torch.promote_types(chunk.dtype, dtype)), integrates
             )
             parts = self.terms(x)[:n_terms]
             if (entries := self.log_base(x)) is not None:
-                base = base + (entries if inside is None else entries.where(inside, 0.0)).sum(-1)
+                base = (
+                    entries.sum(-1) if base is None else base + entries.where(inside, 0.0).sum(-1)
+                )
             if inside is not None:
                 parts = [part.where(inside, 0.0) for part in parts]
             if integrates:
@@ -89,15 +90,19 @@ class ExponentialFamily(Columnwise):
                     if inside is None
                     else inside.to(x.dtype)
                 )
-            return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(dtype), base
+            return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).type(dtype), base
 
-        def compute() -> tuple[Tensor, Tensor]:
-            chunks = [piece.x for piece in rows.but().chunks(self.n_features)]
-            tables, bases = zip(*map(of_chunk, chunks))
+        def compute() -> tuple[Tensor, Any]:
+            chunks = [piece.x for piece in rows.but().chunks(-(-self.n_features // 4))]
             if len(chunks) == 1:
-                return tables[0], bases[0]
+                return of_chunk(rows.x)
+            tables, bases = zip(*map(of_chunk, chunks))
             unchanged = all(table is chunk for table, chunk in zip(tables, chunks))
-            return rows.x if unchanged else torch.cat(tables), torch.cat(bases)
+            table = rows.x if unchanged else torch.cat(tables)
+            if all(base is None for base in bases):
+                return table, None
+            zeros = (chunk.new_zeros(len(chunk), dtype=torch.float64) for chunk in chunks)
+            return table, torch.cat([z if base is None else base for base, z in zip(bases, zeros)])
 
         return rows.remember((self.token, n_terms, dtype), compute)
 
@@ -116,13 +121,10 @@ class ExponentialFamily(Columnwise):
             count = count.unsqueeze(-1).expand(*count.shape, groups)
         return count, sums.unflatten(-1, (-1, self.n_features))
 
-    def _backend(self, rows: Rows) -> Any:
+    def backend(self, rows: Rows) -> Any:
         if self.conditional or not self.batch_shape:
             return None
         return select(rows.x, self.batch_shape.numel(), rows.plan)
-
-    def fuses(self, rows: Rows) -> bool:
-        return self._backend(rows) is not None
 
     def _cancels(self, coefficients: list[Tensor], raws: dict[str, Tensor]) -> bool:
         """Whether float32 would lose the differences between scores. This reads the device."""
@@ -132,54 +134,43 @@ class ExponentialFamily(Columnwise):
             large = products.max() > _NARROW_MAGNITUDE * (self.n_features + 8)
             return bool(large | (finite(each).abs().max() > 1e12))
 
-    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> FusedLinear | None:
-        if self._backend(rows) is None:
-            return None
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
         raws = self.constants()
         coefficients, partition = self.compact(*self.natural(**raws))
         wide = rows.x.dtype == torch.float64 or self._cancels(coefficients, raws)
         terms, base = self._table(rows, len(coefficients), torch.float64 if wide else torch.float32)
-        if (
-            backend := select(terms[:, : self.n_features], self.batch_shape.numel(), rows.plan)
-        ) is None:
+        if wide and rows.plan.backend == "triton":  # it has no float64 kernels
             return None
         weights, offset = self._linear(rows, coefficients, partition)
 
-        def unpack(count: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-            count, totals = self._unpack(rows, count, sums)
+        def unpack(moments: Moments) -> tuple[Tensor, Tensor]:
+            count, totals = self._unpack(rows, moments.count, moments.first)
             return count, self.complete(count, totals, torch.finfo(terms.dtype).eps)
 
-        linear = Linear(weights, offset if log_weights is None else offset + log_weights)
-        return FusedLinear(backend, terms, base, linear, unpack)
+        linear = Linear(weights, offset + log_weights)
+        return FusedLinear(backend, terms, linear, base, unpack)
 
     def fused_width(self, rows: Rows) -> int:
-        return -(-(self.n_terms + self.integrates(rows)) * self.n_features // _KERNEL_CHUNKS)
+        return -(-(self.n_terms + self.integrates(rows)) * self.n_features // KERNEL_CHUNKS)
 
-    def width(self, rows: Rows) -> int:
+    def plain_width(self, rows: Rows) -> int:
         k = self.batch_shape.numel()
-        if self.fuses(rows):
-            return self.fused_width(rows) + -(-k // 16)
         return k * self.n_features if self.conditional else k + self.n_terms * self.n_features
 
-    def log_density(self, rows: Rows) -> Tensor:
-        if fused := self.fuse(rows):
-            return fused.scores()
+    def plain_density(self, rows: Rows) -> Tensor:
         table, base = self._table(rows, self.n_terms, torch.float64)
         if not self.conditional:
             weights, offset = self._linear(rows, *self.natural(**self.constants()))
-            return log_product(weights, table.T) + offset.unsqueeze(-1) + base
+            scores = log_product(weights, table.T) + offset.unsqueeze(-1)
+            return scores if base is None else scores + base
         coefficients, partition = self.natural(**self.raws(rows.given))
         terms = table.split(self.n_features, 1)
         if self.integrates(rows):
             partition = masked_product(-partition, terms[-1]).neg()
         products = (masked_product(c, term).sum(-1) for c, term in zip(coefficients, terms))
-        return sum(products, base - partition.sum(-1))
+        return sum(products, -partition.sum(-1) if base is None else base - partition.sum(-1))
 
-    def statistics(self, rows: Rows, shares: Tensor) -> Any:
-        if self.predictors():
-            return ()
-        if fused := self.fuse(rows):
-            return fused.sums(shares, rows.plan)
+    def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         table = self._table(rows, self.n_terms, torch.float64)[0]
         return self._unpack(rows, shares.sum(-1), shares @ table)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ..draws import draw_like
 from ..parameters import Constraint
 from .arguments import Argument, Common, Reading
 from .columnwise import Columnwise
@@ -55,7 +56,7 @@ class Uniform(_Fixed):
         return (low + high) / 2
 
     def simulate(self, generator: torch.Generator | None, low: Tensor, high: Tensor) -> Tensor:
-        return low.lerp(high, torch.empty_like(low).uniform_(generator=generator))
+        return low.lerp(high, draw_like("uniform", low, generator))
 
 
 class PointMass(_Fixed):

@@ -8,23 +8,20 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ..data import Rows
+from ..draws import draw_like, log_gamma_draws
 from ..hooks import Seen, Share, Start
+from ..kernels import Fused, Gumbels
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, Positive, Slot
 from ..special import gamma_tails, inverse_digamma, inverse_digamma_gap, log1m_exp
 from .arguments import Argument, Common, Reading
 from .columnwise import Columnwise
 from .exponential import LARGEST_CONCENTRATION, ExponentialFamily, units
 
-__all__ = ["Exponential", "Gamma", "Weibull", "log_gamma_draws"]
+__all__ = ["Exponential", "Gamma", "Weibull"]
 
 _CEILING = math.log(LARGEST_CONCENTRATION)
 _POSITIVE = "positive values: model zeros with a PointMass beside it"
-
-
-def log_gamma_draws(shape: Tensor, generator: torch.Generator | None) -> Tensor:
-    """The logs of standard gamma draws, which do not underflow at tiny shapes."""
-    waits = torch.empty_like(shape).exponential_(generator=generator)
-    return torch._standard_gamma(shape + 1, generator).log() - waits / shape
 
 
 def _is_positive(x: Tensor) -> Tensor:
@@ -74,7 +71,7 @@ class Exponential(ExponentialFamily):
         return log1m_exp(upper).where(x > 0, -torch.inf), upper
 
     def simulate(self, generator: torch.Generator | None, rate: Tensor) -> Tensor:
-        return torch.empty_like(rate).exponential_(generator=generator) * (-rate).exp()
+        return draw_like("exponential", rate, generator) * (-rate).exp()
 
     def embed(self, x: Tensor) -> Tensor:
         return x ** (1 / 3)  # nearly normal
@@ -204,15 +201,30 @@ class Weibull(Columnwise):
 
     @staticmethod
     def _log_hazard(x: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
-        """Capped, so that a distant component's zero share does not meet an infinite gradient."""
-        return (concentration.exp() * (x.log() - scale)).clamp_max(300)
+        return concentration.exp() * (x.log() - scale)
 
     def log_pdf(self, x: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
-        z = self._log_hazard(x, scale, concentration)
-        return concentration - x.log() + z - z.exp()
+        return concentration - x.log() + Gumbels.f(self._log_hazard(x, scale, concentration))
+
+    def backend(self, rows: Rows) -> Any:
+        return None if self.integrates(rows) else self.host_backend(rows)
+
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
+        def of_logs() -> tuple[Tensor, Tensor]:
+            x, _, verdict = self.screen(rows.x, False)
+            logs = x.double().log()  # a large concentration would magnify float32's rounding
+            return logs, -logs.sum(-1) if verdict is None else verdict - logs.sum(-1)
+
+        logs, base = rows.remember((self.token, "logs"), of_logs)
+        scale, concentration = self.constants().values()
+        gumbels = Gumbels(scale, concentration.exp(), log_weights + concentration.sum(-1))
+        return Fused(backend, logs, gumbels, base, lambda _: ())
+
+    # The kernel rounds a far component's score to -inf, which only a mixture's sum hides.
+    log_density, width = Columnwise.plain_density, Columnwise.plain_width
 
     def tails(self, x: Tensor, scale: Tensor, concentration: Tensor) -> tuple[Tensor, Tensor]:
-        z = self._log_hazard(x, scale, concentration)
+        z = self._log_hazard(x, scale, concentration).clamp_max(300)
         return log1m_exp(-z.exp()).where(z > -40, z), -z.exp()
 
     def expected(self, scale: Tensor, concentration: Tensor) -> Tensor:
@@ -238,7 +250,7 @@ class Weibull(Columnwise):
     def simulate(
         self, generator: torch.Generator | None, scale: Tensor, concentration: Tensor
     ) -> Tensor:
-        waits = torch.empty_like(scale).exponential_(generator=generator)
+        waits = draw_like("exponential", scale, generator)
         return self.positive((scale + waits.log() * (-concentration).exp()).exp())
 
     def embed(self, x: Tensor) -> Tensor:

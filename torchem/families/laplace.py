@@ -8,9 +8,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..draws import draw_like
 from ..hooks import Request, Share, Start
+from ..kernels import Fused, Laplaces
 from ..parameters import Constraint, Positive
 from ..special import log1m_exp
+from ..statistics import Moments
 from .arguments import Argument, Common, Reading
 from .columnwise import Columnwise
 from .exponential import units
@@ -58,9 +61,20 @@ class Laplace(Columnwise):
     def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
         return {"scale": (units(spread) + math.log(1e-4), 700.0)}
 
-    def statistics(self, rows: Rows, shares: Tensor) -> Any:
-        if self.predictors():
-            return ()
+    def backend(self, rows: Rows) -> Any:
+        return None if self.integrates(rows) else self.host_backend(rows)
+
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
+        x, _, verdict = rows.remember((self.token, "inside"), lambda: self.screen(rows.x, False))
+        loc, scale = self.constants().values()
+        offset = log_weights - (scale + math.log(2)).sum(-1)
+
+        def sums(slopes: Moments) -> Any:
+            return slopes.count.unsqueeze(-1).expand_as(loc), -slopes.second * scale.exp()
+
+        return Fused(backend, x, Laplaces(loc, (-scale).exp(), offset), verdict, sums)
+
+    def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         return self.column_sums(rows, shares, (self.screened(rows).x - self.raws()["loc"]).abs())
 
     def expected_statistics(self, count: Tensor) -> Any:
@@ -79,6 +93,6 @@ class Laplace(Columnwise):
         self.maximize(self.gather(start, share, start.data), start.request)
 
     def simulate(self, generator: torch.Generator | None, loc: Tensor, scale: Tensor) -> Tensor:
-        signed = loc.new_empty(loc.shape).uniform_(-1, 1, generator=generator)
+        signed = draw_like("uniform", loc, generator).mul_(2).sub_(1)
         waits = signed.abs().clamp_min_(torch.finfo(loc.dtype).tiny).log_().copysign_(signed)
         return torch.addcmul(loc, scale.exp(), waits)

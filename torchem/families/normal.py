@@ -10,13 +10,17 @@ from typing_extensions import Unpack
 
 from ..data import Rows
 from ..hooks import Collect, Request
-from ..kernels import Fused, operators, select_operator
+from ..kernels import Fused, operators, select_operator, select_sampler
+from ..numerics import invert_lower
 from ..statistics import Bordered
 from .arguments import Common, Reading
 from .covariance import Scatter
 from .elliptical import Elliptical
 
 __all__ = ["Normal"]
+
+# With more columns, a matrix product for each model draws faster than the kernel.
+_MOST_COLOURED = 48
 
 
 class Normal(Elliptical):
@@ -99,7 +103,13 @@ class Normal(Elliptical):
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
-        centre, noise = self.noise_at(index, generator, given)
+        noise, full = self.standard_noise(index, generator), self.structure.full
+        sampler, few = select_sampler(noise), not full or self.n_features <= _MOST_COLOURED
+        if sampler and few and not self.predictors() and not self.structure.rank:
+            mean, whitener, _ = self.gaussians()
+            factors = invert_lower(whitener) if full else 1 / whitener.unsqueeze(-1)
+            return sampler.colour(noise, index, mean.flatten(0, -2), factors.flatten(0, -3))
+        centre, noise = self.colour(noise, index, generator, given)
         return noise.add_(centre)
 
     def export(self, given: Tensor | None) -> distributions.Distribution:

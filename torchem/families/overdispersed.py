@@ -9,20 +9,38 @@ from torch.nn.functional import logsigmoid, softplus
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..draws import draw_like, log_gamma_draws
 from ..hooks import Request, Share, Start
+from ..kernels import KERNEL_CHUNKS, Fused, chunk_size
 from ..numerics import masked_product
 from ..parameters import Positive, Probability, Rate
 from ..special import beta_tails, digamma_gap, inverse_digamma_gap, log1m_exp, log_rising_ratio
 from .arguments import Argument, Common, Reading
 from .columnwise import Columnwise, is_count
 from .exponential import ExponentialFamily
-from .gamma import log_gamma_draws
+from .tables import cells_of
 
 __all__ = ["Geometric", "NegativeBinomial"]
 
 _COUNTS = "counts: 0, 1, 2 and so on"
 # Beyond this a negative binomial is a Poisson to rounding.
 _LOG_DISPERSIONS = (math.log(1e-8), math.log(1e16))
+_TABLE_NUMBERS = 1 << 20
+
+
+def _largest(x: Tensor) -> float:
+    return max(part.nan_to_num(0.0).max().item() for part in x.split(chunk_size(x, x.shape[1])))
+
+
+def _distinct(x: Tensor) -> tuple[Tensor, int, Tensor]:
+    """A `Coding` whose values are `(C, D)`, or `(C, 1)` where the counts are their own codes."""
+    if (size := int(x.max()) + 1) <= len(x):
+        return x, size, torch.arange(size, dtype=torch.float64, device=x.device)[:, None]
+    ordered, order = x.sort(0)
+    ranks = torch.constant_pad_nd((ordered.diff(dim=0) > 0).cumsum(0), (0, 0, 1, 0))
+    size = int(ranks[-1].max()) + 1
+    values = x.new_zeros(size, x.shape[1]).scatter_(0, ranks, ordered)
+    return torch.empty_like(ranks).scatter_(0, order, ranks), size, values.double()
 
 
 class Geometric(ExponentialFamily):
@@ -67,7 +85,7 @@ class Geometric(ExponentialFamily):
         return log1m_exp(upper), upper
 
     def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
-        return (torch.empty_like(probs).exponential_(generator=generator) / softplus(probs)).floor()
+        return (draw_like("exponential", probs, generator) / softplus(probs)).floor()
 
     def embed(self, x: Tensor) -> Tensor:
         return x.log1p()
@@ -121,14 +139,38 @@ class NegativeBinomial(Columnwise):
     def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
         return {"dispersion": _LOG_DISPERSIONS}
 
-    def statistics(self, rows: Rows, shares: Tensor) -> Any:
-        if self.predictors():
-            return ()
-        x, raws = self.screened(rows).x, self.raws()
+    backend = Columnwise.host_backend
+
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
+        """Counts repeat, so the formulas are taken once for each distinct one."""
+        cells = cells_of(self, rows, _distinct)
+
+        def sums(counts: Tensor) -> Any:
+            terms = cells.values, self._gap(cells.values)
+            return counts.sum(-1), *((counts * term.mT).sum(-1) for term in terms)
+
+        return cells.fuse(backend, self.log_pdf(cells.values, **self.raws()).mT, log_weights, sums)
+
+    def fused_width(self, rows: Rows) -> int:
+        """Large counts may all differ, and the table then has a line for each row."""
+        numbers = self.batch_shape.numel() * self.n_features
+        largest = rows.remember("largest", lambda: _largest(rows.x))
+        return -(
+            -(self.n_features if largest * numbers < _TABLE_NUMBERS else 8 * numbers)
+            // KERNEL_CHUNKS
+        )
+
+    def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
+        x = self.screened(rows).x
+        return self.column_sums(rows, shares, x, self._gap(x))
+
+    def _gap(self, x: Tensor) -> Tensor:
+        """E[g - 1 - log g] for each count's gamma variable g."""
+        raws = self.raws()
         mean, r = raws["mean"].exp(), raws["dispersion"].exp()
         excess = (x - mean) / (r + mean)
         log_ratio = excess.log1p().where(excess > -0.5, ((r + x) / (r + mean)).log())
-        return self.column_sums(rows, shares, x, excess - log_ratio + digamma_gap(r + x))
+        return excess - log_ratio + digamma_gap(r + x)
 
     def expected_statistics(self, count: Tensor) -> Any:
         if self.predictors():

@@ -7,7 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..parameters import Rate
-from ..special import gamma_tails
+from ..special import gamma_tails, log_factorial
 from .arguments import Argument, Common, Reading
 from .columnwise import is_count
 from .exponential import ExponentialFamily
@@ -37,7 +37,7 @@ class Poisson(ExponentialFamily):
         return is_count(x)
 
     def log_base(self, x: Tensor) -> Tensor:
-        return -(x.double() + 1).lgamma()
+        return -log_factorial(x)
 
     def natural(self, rate: Tensor) -> tuple[list[Tensor], Tensor]:
         return [rate], rate.exp()

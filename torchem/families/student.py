@@ -8,13 +8,13 @@ from torch import Tensor, distributions
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..draws import log_gamma_draws
 from ..hooks import Collect, Request
 from ..parameters import Positive, Slot
 from ..special import beta_tails, digamma_gap, inverse_digamma_gap, log_rising_ratio
 from .arguments import Argument, Common, Reading
 from .covariance import Scatter
 from .elliptical import Elliptical
-from .gamma import log_gamma_draws
 
 __all__ = ["StudentT"]
 
@@ -128,7 +128,7 @@ class StudentT(Elliptical):
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
-        centre, noise = self.noise_at(index, generator, given)
+        centre, noise = self.colour(self.standard_noise(index, generator), index, generator, given)
         half = self.raws_at(index, given, "df")["df"].exp() / 2
         stretch = ((half.log() - log_gamma_draws(half, generator)) / 2).exp()
         largest = torch.finfo(self.dtype).max

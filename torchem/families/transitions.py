@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..hooks import Request
-from ..numerics import may_hold, weighted_total
+from ..numerics import all_hold, weighted_total
 from ..parameters import Placement, Simplex
 from ..priors import Conjugate
 from .arguments import Argument
@@ -75,6 +75,6 @@ class Transitions(Categorical):
             gained, settled = (reached > best)[..., None, None], (reached - best).abs() < 1e-12
             matrix, best = trial.where(gained, matrix), reached.fmax(best)
             length = length.where(gained, length / 2)
-            if not may_hold(~settled):
+            if all_hold(settled):
                 break
         slot.assign(matrix)

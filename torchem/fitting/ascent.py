@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..numerics import finite, may_hold
+from ..numerics import all_hold, finite, may_hold
 from ..parameters import Slot
 from .problem import Coordinates, Problem, Step
 from .quasi_newton import QuasiNewton, dot
@@ -70,7 +70,7 @@ class Ascent:
         if may_hold(accepted):
             trial = self.everything.read()
             safe, slope = self._look(trial)
-            if may_hold(~accepted):
+            if not all_hold(accepted):
                 safe, slope = safe.where(accepted, self.safe), slope.where(accepted, self.slope)
             self.newton.remember(finite(trial - self.point), self.slope, slope)
             self.point, self.safe, self.slope = trial, safe, slope
@@ -98,7 +98,7 @@ class Ascent:
         self.accepted = accepted = (gain >= 0) & (gain < torch.inf)
         if not self.others:  # a plain M-step falls only by rounding
             accepted |= self.rejections >= _PATIENCE
-        if may_hold(~accepted):
+        if not all_hold(accepted):
             self.everything.write(self.everything.read().where(accepted, self.point))
             reached = problem.blend(accepted, reached, self.objective)
         self.objective = reached

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS
 
-from ..numerics import finite, may_hold
+from ..numerics import all_hold, finite
 from ..parameters import Slot
 from .ascent import Ascent
 from .optimizers import Evaluation, Stepper
@@ -86,7 +86,7 @@ def by_optimizer(
         reached, sums, gradients = problem.evaluate_for(closed, judged)
         if safeguard:
             stepper.adapt(accepted := problem.per_model(reached - objective) >= 0)
-            if may_hold(~accepted):
+            if not all_hold(accepted):
                 coordinates.write(coordinates.read().where(accepted, point))
                 reached, sums, gradients = problem.evaluate_for(closed, judged)
         objective, pending = reached, pending if closed else within_reach(gradients)

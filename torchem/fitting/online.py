@@ -13,7 +13,7 @@ from ..data import Dataset, Fields, Rows, Source
 from ..data.batches import named_fields
 from ..kernels import Plan
 from ..model import Model, with_aligned
-from ..numerics import log_sum_exp, may_hold, weighted_total
+from ..numerics import all_hold, log_sum_exp, may_hold, weighted_total
 from ..parameters import Slot
 from ..ranks import Ranks
 from ..statistics import Statistics, add_up, scaled
@@ -133,7 +133,7 @@ class OnlineEM(nn.Module):
         running = self._blend(earlier, fresh, rate, rows.labels is not None)
         if self.revive and isinstance(model, Mixture) and rows.labels is None:
             running = self._revived(running, fresh, rows, rate, usable)
-        if may_hold(~usable):
+        if not all_hold(usable):
             running, self.skipped = running.unless(~usable, earlier), self.skipped + ~usable
         whole = running * (self.n_rows / running.n) if has_priors and self.n_rows else running
         model.m_step(whole, only=only)

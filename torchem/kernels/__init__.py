@@ -1,26 +1,36 @@
 """Kernels replace tensor functions, never models or M-steps."""
 
 from . import chains, operators, plain
-from .chunks import chunk_size
-from .dispatch import Plan, is_traced, select, select_operator
+from .chunks import FEWEST_ROWS, KERNEL_CHUNKS, chunk_size
+from .dispatch import Plan, is_traced, select, select_host, select_operator, select_sampler
 from .fused import Fused, FusedLinear
 from .heads import head_scores
 from .products import times_rows
-from .scorers import Gaussians, Linear
+from .scorers import Gaussians, Gumbels, Laplaces, Linear, Standard, Table
+from .threads import over_rows
 
 __all__ = [
+    "FEWEST_ROWS",
+    "KERNEL_CHUNKS",
     "Fused",
     "FusedLinear",
     "Gaussians",
+    "Gumbels",
+    "Laplaces",
     "Linear",
     "Plan",
+    "Standard",
+    "Table",
     "chains",
     "chunk_size",
     "head_scores",
     "is_traced",
     "operators",
+    "over_rows",
     "plain",
     "select",
+    "select_host",
     "select_operator",
+    "select_sampler",
     "times_rows",
 ]

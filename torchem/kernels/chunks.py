@@ -5,13 +5,15 @@ import functools
 import torch
 from torch import Tensor
 
-__all__ = ["chunk_size"]
+__all__ = ["FEWEST_ROWS", "KERNEL_CHUNKS", "chunk_size"]
 
 # Numbers in one float64 temporary. About five such are alive at once.
 _HOST_BUDGET = 1 << 17
 _DEVICE_BUDGET = 1 << 24
 # Fewer rows would spend the time on reading the parameters.
-_FEWEST_ROWS = 128
+FEWEST_ROWS = 128
+# A kernel takes this many times more terms at once than the torch path.
+KERNEL_CHUNKS = 64
 
 
 @functools.cache
@@ -25,6 +27,6 @@ def _budget(device: torch.device) -> int:
 
 def chunk_size(x: Tensor, width: int) -> int:
     """The rows in a chunk whose temporaries hold `width` numbers a row. 0 needs no chunks."""
-    if len(x) * width <= _HOST_BUDGET:
-        return max(len(x), 1)
-    return max(_FEWEST_ROWS, _budget(x.device) // width)
+    if (n := x.shape[0]) * width <= _HOST_BUDGET:
+        return max(n, 1)
+    return max(FEWEST_ROWS, _budget(x.device) // width)

@@ -11,10 +11,20 @@ from torch.autograd import forward_ad
 
 from ..numerics import hides_values
 
-__all__ = ["Plan", "choose", "is_traced", "select", "select_operator"]
+__all__ = [
+    "Plan",
+    "choose",
+    "is_traced",
+    "select",
+    "select_host",
+    "select_operator",
+    "select_sampler",
+]
 
 _MODULES = {"numba": "cpu", "triton": "gpu"}
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.7
+# Fewer draws would never repay the compiler.
+_MANY_DRAWS = 1 << 16
 _BACKENDS = ("auto", "torch", *_MODULES)
 
 
@@ -78,9 +88,20 @@ def select_operator(x: Tensor, n_components: int, plan: Plan) -> str | None:
 
 def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
     """The kernels that serve rows `(n, D)` against this many components; None for torch."""
-    if torch.compiler.is_compiling() or not len(x):
+    if torch.compiler.is_compiling() or not x.shape[0]:
         return None
     backend = choose(x, plan, _worth_compiling(x, n_components))
     if backend is None or (backend == "triton" and x.dtype == torch.float64):
         return None
     return importlib.import_module(f".{_MODULES[backend]}", __package__)
+
+
+def select_host(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
+    """`select`, for the kernels that only the host has."""
+    return None if plan.backend == "triton" else select(x, n_components, plan)
+
+
+def select_sampler(noise: Tensor) -> ModuleType | None:
+    """The kernels that turn these random values into draws; None for torch."""
+    suits = choose(noise, Plan(), noise.numel() >= _MANY_DRAWS)
+    return importlib.import_module(".cpu.sampling", __package__) if suits else None

@@ -4,6 +4,7 @@ A backend is a module with `scores`, `log_sum`, `posterior`, `nearest`, `statist
 `gradients`. Where float32 overflows on the host, the torch path takes over.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..numerics import log_sum_exp, may_hold, normalize, weighted_total
+from ..numerics import all_finite, log_sum_exp, may_hold, normalize, weighted_total
 from ..statistics import Moments
 from . import plain
 from .chunks import chunk_size
 from .dispatch import Plan
-from .scorers import Linear, Scorer
+from .scorers import Gaussians, Linear, Scorer, Standard
 
 __all__ = ["Fused", "FusedLinear", "fisher_gradients", "result_of"]
 
@@ -32,13 +33,14 @@ _IMPOSSIBLE = -1e30
 
 
 def _overflowed(result: Tensor) -> bool:
-    return result.is_cpu and bool(result.sum().isnan())
+    return result.is_cpu and math.isnan(result.sum().item())
 
 
 def _plain_chunk_size(x: Tensor, scorer: Scorer) -> int:
     k = scorer.offset.numel()
-    width = k + x.shape[1] if isinstance(scorer, Linear) else plain.width(x, k, scorer.full)
-    return chunk_size(x, width)
+    if isinstance(scorer, Gaussians):
+        return chunk_size(x, plain.width(x, k, scorer.full))
+    return chunk_size(x, k + x.shape[1] if isinstance(scorer, Linear) else k * x.shape[1])
 
 
 def fisher_gradients(
@@ -46,7 +48,10 @@ def fisher_gradients(
 ) -> tuple[Tensor | None, ...]:
     """The gradient of the log-sums, from an E-step whose weights are the upstream gradient."""
     moments, x_gradient = backend.gradients(x, scorer, upstream, by_x)
-    if isinstance(scorer, Linear):
+    if isinstance(scorer, Standard):
+        whitener = scorer.whitener
+        return None, -whitener * moments.first, moments.second / whitener, moments.count
+    if not isinstance(scorer, Gaussians):
         return None, moments.first, moments.count
     whitener, first = scorer.whitener, moments.first
     if scorer.full:
@@ -104,7 +109,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needed, kind = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kind
-        suits = ctx.by_kernel and ctx.name == "log_sum" and not (kind is Linear and needed[0])
+        suits = ctx.by_kernel and ctx.name == "log_sum" and (kind is Gaussians or not needed[0])
         if suits and not torch.is_grad_enabled():
             found = fisher_gradients(ctx.backend, inputs[0], kind(*inputs[1:]), upstream, needed[0])
         else:
@@ -112,45 +117,64 @@ class _Kernel(torch.autograd.Function):
         return None, None, None, *found
 
 
-@dataclass(slots=True)
+@dataclass
 class Fused:
-    """Rows `(n, D)` and parameters, bound to a backend. Results have the rows on the last axis."""
+    """Rows `(n, D)` and parameters, bound to a backend. Results have the rows on the last axis.
+
+    Attributes:
+        base: added to each row's scores, `(n,)`. No parameter changes it.
+        unpack: turns the kernel's moments into the family's statistics.
+        ends: for `expect` on the host, where each model's own rows end.
+    """
 
     backend: ModuleType
     x: Tensor
     scorer: Scorer
-    # For `expect` on the host: where each model's own rows end.
+    base: Tensor | None = None
+    unpack: Callable[[Moments], Any] = lambda moments: moments
     ends: Tensor | None = None
 
     def _call(self, name: str) -> Tensor:
+        if not torch.is_grad_enabled():
+            return result_of(self.backend, name, self.x, self.scorer)[0]
         return _Kernel.apply(self.backend, name, type(self.scorer), self.x, *self.scorer)
 
+    def _whole(self, scores: Tensor) -> Tensor:
+        return scores if self.base is None else scores + self.base
+
+    def _may_be_impossible(self) -> bool:
+        """Whether a row may have probability 0 in a way that the kernel does not see."""
+        return self.base is not None and not all_finite(self.base)
+
     def scores(self) -> Tensor:
-        return self._call("scores")
+        return self._whole(self._call("scores"))
 
     def log_sum(self) -> Tensor:
-        return self._call("log_sum")
+        return self._whole(self._call("log_sum"))
 
     def posterior(self) -> Tensor:
-        return self._call("posterior")
+        return normalize(self.scores())[1] if self._may_be_impossible() else self._call("posterior")
 
     def nearest(self) -> tuple[Tensor, Tensor]:
         """The highest score and its component."""
         peak, labels = self.backend.nearest(self.x, self.scorer)
-        if peak.is_cpu and not peak.sum().isfinite():
+        if peak.is_cpu and not all_finite(peak):
             chunks = self.x.split(_plain_chunk_size(self.x, self.scorer))
             peaks, indices = zip(*(plain.scores(rows, self.scorer).max(-2) for rows in chunks))
-            return torch.cat(peaks, -1), torch.cat(indices, -1)
-        return peak, labels
+            peak, labels = torch.cat(peaks, -1), torch.cat(indices, -1)
+        return self._whole(peak), labels
 
     def expect(self, weight: Tensor | None, plan: Plan) -> tuple[Tensor, Tensor, Any] | None:
         """The log-sums' weighted total, the counts and the family's sums; None on overflow."""
         total, moments = self._statistics(plan, "weight", weight)
-        return None if _overflowed(total) else (total, moments.count, moments)
+        if _overflowed(total):
+            return None
+        total = total if self.base is None else total + weighted_total(self.base, weight)
+        return total, moments.count, self.unpack(moments)
 
     def sums(self, shares: Tensor, plan: Plan) -> Any:
         """The family's sums under given weights `(*batch, K, n)`."""
-        return self._statistics(plan, "shares", shares)[1]
+        return self.unpack(self._statistics(plan, "shares", shares)[1])
 
     def _statistics(self, plan: Plan, name: str, weights: Tensor | None) -> tuple[Tensor, Moments]:
         """Weights of any scale, brought into float32's range and back."""
@@ -166,53 +190,26 @@ class Fused:
 
 
 class FusedLinear(Fused):
-    """Linear scores of a family's terms, plus a `base`, `(n,)`, that no parameter changes.
+    """Linear scores of a family's terms, whose coefficients may be -inf."""
 
-    `unpack` turns the counts and the sums of the terms into the family's statistics.
-    """
-
-    def __init__(
-        self,
-        backend: ModuleType,
-        terms: Tensor,
-        base: Tensor,
-        linear: Linear,
-        unpack: Callable[[Tensor, Tensor], Any],
-    ) -> None:
-        self.has_zeros = may_hold(linear.coefficients.isinf())
-        super().__init__(
-            backend, terms, Linear(linear.coefficients.clamp_min(_IMPOSSIBLE), linear.offset)
-        )
-        self.base, self.unpack = base, unpack
+    def __init__(self, backend: ModuleType, terms: Tensor, linear: Linear, *others: Any) -> None:
+        self.has_zeros = not all_finite(linear.coefficients)
+        if self.has_zeros:
+            linear = Linear(linear.coefficients.clamp_min(_IMPOSSIBLE), linear.offset)
+        super().__init__(backend, terms, linear, *others)
 
     def _whole(self, scores: Tensor) -> Tensor:
         if self.has_zeros:
             scores = scores.masked_fill(scores < _IMPOSSIBLE / 1e6, -torch.inf)
-        return scores + self.base
+        return super()._whole(scores)
 
-    def scores(self) -> Tensor:
-        return self._whole(super().scores())
-
-    def log_sum(self) -> Tensor:
-        return self._whole(super().log_sum())
-
-    def posterior(self) -> Tensor:
-        if self.has_zeros or may_hold(~self.base.isfinite()):
-            return normalize(self.scores())[1]
-        return super().posterior()
-
-    def nearest(self) -> tuple[Tensor, Tensor]:
-        peak, labels = super().nearest()
-        return self._whole(peak), labels
+    def _may_be_impossible(self) -> bool:
+        return self.has_zeros or super()._may_be_impossible()
 
     def expect(self, weight: Tensor | None, plan: Plan) -> tuple[Tensor, Tensor, Any] | None:
-        total, moments = self._statistics(plan, "weight", weight)
-        impossible = total < _IMPOSSIBLE / 1e12
-        if _overflowed(total) or (total.is_cpu and impossible.any()):
+        if (found := super().expect(weight, plan)) is None or not self.has_zeros:
+            return found
+        impossible = found[0] < _IMPOSSIBLE / 1e12
+        if impossible.is_cpu and impossible.any():
             return None
-        total = total.masked_fill(impossible, -torch.inf) + weighted_total(self.base, weight)
-        return total, moments.count, self.unpack(moments.count, moments.first)
-
-    def sums(self, shares: Tensor, plan: Plan) -> Any:
-        moments = super().sums(shares, plan)
-        return self.unpack(moments.count, moments.first)
+        return found[0].masked_fill(impossible, -torch.inf), *found[1:]

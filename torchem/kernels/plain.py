@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..statistics import Moments
-from .scorers import Linear, Scorer
+from .scorers import Linear, Scorer, Standard, Table
 
 __all__ = ["moments", "scores", "width"]
 
@@ -40,14 +40,19 @@ def _monomials(x: Tensor, mean: Tensor, full: bool) -> tuple[Tensor, Tensor]:
 
 
 def _differences(x: Tensor, mean: Tensor) -> Tensor:
-    return x.T.to(torch.float64, memory_format=torch.contiguous_format) - mean.unsqueeze(-1)
+    return x.T.contiguous().double() - mean.unsqueeze(-1)
 
 
 def scores(x: Tensor, scorer: Scorer) -> Tensor:
     """The scores of rows `(n, D)`, as `(*batch, K, n)`."""
     if isinstance(scorer, Linear):
         return scorer.coefficients @ x.double().T + scorer.offset.unsqueeze(-1)
+    if isinstance(scorer, Table):
+        return scorer.cells[..., x.long()].sum(-1) + scorer.offset.unsqueeze(-1)
     mean, whitener, offset = scorer
+    if isinstance(scorer, Standard):
+        terms = scorer.f(_differences(x, mean) * whitener.unsqueeze(-1))
+        return terms.sum(-2) + offset.unsqueeze(-1)
     full = whitener.ndim > mean.ndim
     if not _expands(x, offset.numel(), full):
         z = _differences(x, mean)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-__all__ = ["Gaussians", "Linear", "Scorer"]
+__all__ = ["Gaussians", "Gumbels", "Laplaces", "Linear", "Scorer", "Standard", "Table"]
 
 
 class Gaussians(NamedTuple):
@@ -32,9 +32,44 @@ class Linear(NamedTuple):
     coefficients: Tensor
     offset: Tensor
 
-    @property
-    def full(self) -> bool:
-        return False
+
+class Standard(NamedTuple):
+    """K scores `offset + Σⱼ f(yⱼ)`, where y is `(x - mean) whitener` and both are `(*batch, K, D)`.
+
+    In place of moments, the host's kernels sum f'(y) and y f'(y). No other backend has them.
+    """
+
+    mean: Tensor
+    whitener: Tensor
+    offset: Tensor
+
+    @staticmethod
+    def f(y: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
-Scorer = Gaussians | Linear
+class Laplaces(Standard):
+    @staticmethod
+    def f(y: Tensor) -> Tensor:
+        return -y.abs()
+
+
+class Gumbels(Standard):
+    @staticmethod
+    def f(y: Tensor) -> Tensor:
+        """Capped, so that a distant component's zero share does not meet an infinite gradient."""
+        y = y.clamp_max(300)
+        return y - y.exp()
+
+
+class Table(NamedTuple):
+    """K scores `offset + Σⱼ cells[xⱼ]`, where `cells` is `(*batch, K, C)` and may hold -inf.
+
+    The first moments are each cell's count. Only the host has these kernels.
+    """
+
+    cells: Tensor
+    offset: Tensor
+
+
+Scorer = Gaussians | Linear | Standard | Table

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..data import as_tensor
 from ..memory import require_memory
-from ..numerics import may_hold
+from ..numerics import all_finite, all_hold, may_hold
 from .constraints import Constraint
 
 __all__ = ["Device", "Placement", "Slot", "as_value"]
@@ -139,7 +139,8 @@ class Slot(nn.Module):
 
     def read(self) -> Tensor:
         """The raw values in float64, infinite at the edges. Never a view of the parameter."""
-        raw = self.raw.to(torch.float64, copy=True)
+        raw: Tensor = self.raw
+        raw = raw.clone() if raw.dtype == torch.float64 else raw.double()
         if self.constraint.has_edges and may_hold(edge := cast(Tensor, self.edge)):
             return torch.where(edge == 0, raw, edge * torch.inf)
         return raw
@@ -157,13 +158,13 @@ class Slot(nn.Module):
         Structural edges stay.
         """
         raw = raw.detach()
-        if where is not None and not (where.is_cpu and where.all()):
+        if where is not None and not all_hold(where):
             raw = raw.where(
                 where.view(where.shape + (1,) * len(self.event_shape)), self.read().detach()
             )
         if self.constraint.has_edges:
             edge: Any = self.edge
-            if not raw.is_cpu or edge.any() or not raw.sum().isfinite():
+            if may_hold(edge) or not all_finite(raw):
                 signs = raw.sign().where(raw.isinf(), 0).to(torch.int8)
                 edge.copy_(edge.where(edge.abs() == 2, signs))
                 raw = raw.nan_to_num(torch.nan, _UNDER_EDGE, -_UNDER_EDGE)

@@ -1,5 +1,6 @@
 """The Numba backend. Threads share out the sequences, or the two directions of a lone one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..cpu.simd import REGISTER_BYTES
-from ..cpu.threads import over_rows
+from ..threads import over_rows
 from . import passes
 from .chain import BY_STEP, Chain, Smoothed
 from .messages import STAGE
@@ -31,7 +32,10 @@ class _Run:
         scores = scores if scores.mT.is_contiguous() else scores.contiguous()
         self.m, self.k, self.n = m, k, n = scores.shape
         self.kp, self.offsets = -(-k // _LANES) * _LANES, chain.offsets.numpy()
-        self.jobs, self.longest = m * (len(self.offsets) - 1), np.diff(self.offsets).max()
+        self.jobs, self.longest = (
+            m * (len(self.offsets) - 1),
+            (self.offsets[1:] - self.offsets[:-1]).max(),
+        )
         self.work = m * n * (3 * k * self.kp + 100 * self.kp)
         self.flat = scores.as_strided((scores.numel(),), (1,)).numpy()
         self.arguments = (
@@ -55,7 +59,7 @@ class _Run:
         return over_rows(lambda a, b: task(job_at(a), job_at(b)), self.m * self.n, 1, self.work)
 
     def per_sequence(self, totals: np.ndarray) -> Tensor:
-        return torch.from_numpy(totals).view(self.m, -1)
+        return torch.from_numpy(totals.reshape(self.m, -1))
 
 
 def _infer(chain: Chain, phases: int, weight: Tensor | None = None) -> Smoothed:
@@ -90,7 +94,7 @@ def _infer(chain: Chain, phases: int, weight: Tensor | None = None) -> Smoothed:
         results = run.over_jobs(task)
     for own in [own for _, own in results if own is not pairs]:
         pairs += own
-    totals = run.per_sequence(np.sum([totals for totals, _ in results], 0))
+    totals = run.per_sequence(functools.reduce(np.add, (totals for totals, _ in results)))
     return Smoothed(totals, torch.from_numpy(states), torch.from_numpy(pairs))
 
 
@@ -117,7 +121,7 @@ def _decode(chain: Chain, maximize: bool) -> tuple[Tensor, Tensor]:
             first, last, *run.arguments, run.buffers(1), run.scratch(), totals, maximize, paths
         )
     )
-    return run.per_sequence(totals), torch.from_numpy(paths).view(run.m, run.n)
+    return run.per_sequence(totals), torch.from_numpy(paths.reshape(run.m, run.n))
 
 
 def viterbi(chain: Chain) -> tuple[Tensor, Tensor]:

@@ -7,11 +7,12 @@ its logarithm, which is negative. Most steps then need no exp or log, and none u
 import math
 from typing import Any
 
-import numba
-
 from ..cpu.simd import (
+    Pointer,
     add_to,
     exp,
+    inlined,
+    inner,
     lanes,
     lanes_above,
     largest,
@@ -23,7 +24,6 @@ from ..cpu.simd import (
     where_greater,
     wide_zero,
 )
-from ..cpu.tiles import Pointer, inner
 
 # Below these, a message and a density are coded, and a transition is left to the exact sum. What
 # the plain products then miss is under 1e-30 of a message, and none of them is denormal.
@@ -33,10 +33,6 @@ STAGE = 32
 # Steps that are read from each state's scores at a time.
 _RUN = 16
 _LOWEST = -1e300
-
-inlined = numba.njit(
-    error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
 
 
 @inlined

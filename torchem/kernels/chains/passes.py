@@ -3,7 +3,7 @@
 import math
 
 from ..cpu.passes import Array, entry
-from ..cpu.simd import lanes, narrow_zero, pointer, wide_zero
+from ..cpu.simd import inlined, lanes, narrow_zero, pointer, wide_zero
 from .chain import BY_SEQUENCE, BY_STEP
 from .messages import (
     LOG_FAINT,
@@ -13,7 +13,6 @@ from .messages import (
     encode,
     gather,
     highest,
-    inlined,
     load_matrix,
     log_product,
     product,

@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ...numerics import all_finite
 from ...statistics import Moments
 from ..dispatch import Plan
-from ..scorers import Linear, Scorer
+from ..scorers import Gaussians, Gumbels, Laplaces, Linear, Scorer, Table
+from ..threads import over_rows
 from . import passes
 from .affine import project, weighted_sums
 from .simd import REGISTER_BYTES, WIDE_BYTES
-from .threads import over_rows
-from .tiles import DIAGONAL, FULL, LINEAR, STAGED_ROWS
+from .tiles import DIAGONAL, FULL, GUMBEL, LAPLACE, LINEAR, STAGED_ROWS, TABLE
 
 __all__ = [
     "gradients",
@@ -30,39 +32,67 @@ _BLOCK_BYTES = 1 << 20
 _BLOCK_ROWS = 512
 # Means within this many standard deviations of one origin lose at most a digit of the sums.
 _OVERLAP, _DENSE_WITH_ONE_ORIGIN = 3.0, 0.35
+# Above this share of the rows, tallying all components at once beats choosing rows for each.
+_DENSE_IN_A_TABLE = 0.1
 # float32 products resolve a direction whose variance is this share of the squares summed.
 _RESOLUTION = 2e-5
+_FORMS = {Linear: LINEAR, Laplaces: LAPLACE, Gumbels: GUMBEL, Table: TABLE}
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
 def _flat(tensor: Tensor | None, dtype: torch.dtype) -> Any:
     if tensor is None:
-        tensor = torch.empty(0, dtype=dtype, device="cpu")
-    return tensor.detach().to(dtype).contiguous().view(-1).numpy()
+        return np.empty(0, _NUMPY[dtype])
+    return tensor.detach().type(dtype).contiguous().numpy().reshape(-1)
+
+
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """By torch, whose memory starts a cache line, but filled by NumPy, which wakes no threads."""
+    zeros = torch.empty(shape, dtype=torch.float64, device="cpu").numpy()
+    zeros.fill(0)
+    return zeros
+
+
+def _form(scorer: Scorer) -> int:
+    if isinstance(scorer, Gaussians):
+        return FULL if scorer.full else DIAGONAL
+    return _FORMS[type(scorer)]
+
+
+def _line(k: int, itemsize: int) -> int:
+    """The length of a table's line of k scores. A vector's reads run on into the next."""
+    return k if k < (lanes := REGISTER_BYTES // itemsize) else -(-k // lanes) * lanes
 
 
 def _describe(x: Tensor, scorer: Scorer) -> tuple[Any, ...]:
     """The arguments that both passes start with."""
-    # Linear scores have coefficients where the mean is, and read no whitener.
+    # Coefficients and tables go where the mean does, and have no whitener.
     mean, whitener, offset = scorer[0], scorer[-2], scorer.offset
-    form = LINEAR if isinstance(scorer, Linear) else FULL if scorer.full else DIAGONAL
-    n, d = x.shape
-    k = mean.shape[-2]
-    models = mean.numel() // (k * d)
+    (n, d), k = x.shape, offset.shape[-1]
+    models = offset.numel() // k
     model_stride = whitener.numel() // models
     whitener_stride = model_stride // k if whitener.shape[mean.ndim - 2] == k else 0
-    x_, mean_, whitener_, offset_ = (_flat(t, x.dtype) for t in (x, mean, whitener, offset))
-    return x_, n, d, models, k, mean_, whitener_, whitener_stride, model_stride, offset_, form
+    if isinstance(scorer, Table):
+        whitener, whitener_stride, model_stride = offset, _line(k, x.element_size()), 0
+        padding = 0, whitener_stride - k, 0, -(-WIDE_BYTES // 4 // whitener_stride)
+        mean = torch.constant_pad_nd(mean.detach().mT.type(x.dtype), padding)
+    return (
+        _flat(x, x.dtype), n, d, models, k, _flat(mean, x.dtype), mean.numel() // models,
+        _flat(whitener, x.dtype), whitener_stride, model_stride, _flat(offset, x.dtype),
+        _form(scorer),
+    )  # fmt: skip
 
 
-def _work(x: Tensor, mean: Tensor, full: bool) -> int:
-    d = x.shape[1]
-    return len(x) * (mean.numel() // d) * (16 + d * (d // 2 + 2 if full else 2))
+def _work(x: Tensor, scorer: Scorer) -> int:
+    (n, d), form = x.shape, _form(scorer)
+    each = 16 + d * (d // 2 + 2 if form == FULL else 12 if form == GUMBEL else 2)
+    return n * (32 + 6 * d + scorer.offset.numel() * each)
 
 
 def _infer(x: Tensor, scorer: Scorer, wanted: int, *shape: int) -> tuple[Tensor, Tensor]:
     out = x.new_empty(shape)
     labels = x.new_empty(shape if wanted == passes.NEAREST else 0, dtype=torch.int64)
-    k, d = scorer[0].shape[-2:]
+    k, d = scorer.offset.shape[-1], x.shape[1]
     width = WIDE_BYTES // x.element_size()
     arguments = _describe(x, scorer)
     outputs = _flat(out, x.dtype), _flat(labels, torch.int64)
@@ -71,7 +101,7 @@ def _infer(x: Tensor, scorer: Scorer, wanted: int, *shape: int) -> tuple[Tensor,
         scratch = x.new_empty((3 * (d + passes.GAP) + 2 + k) * width).numpy()
         passes.infer(start, stop, *arguments, wanted, *outputs, scratch)
 
-    over_rows(task, len(x), width, _work(x, scorer[0], scorer.full))
+    over_rows(task, len(x), width, _work(x, scorer))
     return out, labels
 
 
@@ -115,57 +145,67 @@ def _accumulate(
     total's gradient is added to `x_gradient`.
     """
     n, d = x.shape
-    origin, full = scorer[0].to(x.dtype), scorer.full
-    shape, k = origin.shape[:-1], origin.shape[-2]
+    described, form, shape = _describe(x, scorer), _form(scorer), scorer.offset.shape
+    full, k = form == FULL, shape[-1]
     width, lanes = WIDE_BYTES // x.element_size(), REGISTER_BYTES // dtype.itemsize
     # Diagonal components that overlap can share an origin, which halves the work for each row.
-    one_origin = False
-    if isinstance(scorer, Linear):
-        origin, one_origin = torch.zeros_like(origin), True
-    elif not full and k >= 4 and d >= lanes and shares is None:
+    one_origin = not isinstance(scorer, Gaussians)
+    origin = x.new_zeros(*shape, d) if one_origin else scorer[0].type(x.dtype)
+    if isinstance(scorer, Gaussians) and not full and k >= 4 and d >= lanes and shares is None:
         centre = scorer.mean.mean(-2, keepdim=True)
         one_origin = bool(((scorer.mean - centre) * scorer.whitener).abs().max() < _OVERLAP)
         origin = centre.to(x.dtype).expand_as(origin) if one_origin else origin
     padded = -(-d // max(lanes, 8)) * max(lanes, 8)
     block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
     block = max(block // width, 2) * width
-    scratch_size = 2 * (block + width + 1) * (d + passes.GAP) + k * (block + passes.GAP)
+    scratch_size = 2 * (block + width + 1) * (d + passes.GAP) + width + k * (block + passes.GAP)
+    dense_share = _DENSE_WITH_ONE_ORIGIN if one_origin else _dense_share(d, full, lanes, block)
+    dense_share = _DENSE_IN_A_TABLE if form == TABLE else dense_share
     arguments = (
-        *_describe(x, scorer),
+        *described,
         _flat(weight, x.dtype),
         n if weight is not None and weight.ndim > 1 else 0,
         _flat(shares, x.dtype),
-        _flat(torch.nn.functional.pad(origin, (0, padded - d)), dtype),
+        _flat(torch.constant_pad_nd(origin, (0, padded - d)), dtype),
         padded,
         block,
         torch.finfo(dtype).eps / 4,
-        _DENSE_WITH_ONE_ORIGIN if one_origin else _dense_share(d, full, lanes, block),
+        dense_share,
         one_origin,
         _flat(x_gradient, x.dtype),
         _flat(ends, torch.int64),
     )
-    shapes = shape[:-1], shape, shape, (*shape, padded), (*shape, padded, padded if full else 1)
-    sizes = [torch.Size(part).numel() for part in shapes]
+    shapes = [shape[:-1], shape, shape, (*shape, padded), (*shape, padded, padded if full else 1)]
+    stage_size = (
+        block * REGISTER_BYTES // 2 if form == TABLE else STAGED_ROWS * (2 * padded + lanes)
+    )
+    if form == TABLE:  # the counts lie as the scores do
+        line = _line(k, x.element_size())
+        shapes[3] = *shape[:-1], described[6] // line, line
 
-    def task(start: int, stop: int) -> Tensor:
-        sums = x.new_empty(sum(sizes), dtype=torch.float64)
-        sums.numpy().fill(0)  # torch would wake its own threads, which then spin beside these
+    def task(start: int, stop: int) -> list[Tensor]:
+
+        sums = [_aligned_zeros(own) for own in shapes]
         passes.accumulate(
             start,
             stop,
             *arguments,
-            *(part.numpy() for part in sums.split(sizes)),
+            *(part.reshape(-1) for part in sums),
             x.new_empty(scratch_size).numpy(),
-            x.new_empty(STAGED_ROWS * (2 * padded + lanes), dtype=dtype).numpy(),
-            x.new_empty(block, dtype=torch.int64).numpy(),
+            x.new_empty(stage_size, dtype=dtype).numpy(),
+            np.empty(block, np.int64),
         )
-        return sums
+        return list(map(torch.from_numpy, sums))
 
-    work = _work(x, origin, full) // (1 if ends is None else len(ends))
+    work = _work(x, scorer) // (1 if ends is None else len(ends))
     sums, *others = over_rows(task, n, width, work)
     for other in others:
-        sums += other
-    total, count, _, first, second = (part.view(to) for part, to in zip(sums.split(sizes), shapes))
+        for own, part in zip(sums, other):
+            own += part
+    total, count, _, first, second = sums
+    if isinstance(scorer, Table):
+        first = first[..., : scorer.cells.shape[-1], :k].mT
+        return total, Moments(first, count, first, first)
     if full:
         second = second[..., :d, :d]
         lower = torch.ones(d, d, dtype=torch.bool, device=x.device).tril()
@@ -179,7 +219,7 @@ def gradients(
     x: Tensor, scorer: Scorer, weight: Tensor, by_x: bool
 ) -> tuple[Moments, Tensor | None]:
     """The moments under `weight`, and if wanted the weighted total's gradient by x."""
-    if isinstance(scorer, Linear):
+    if not isinstance(scorer, Gaussians):
         return _accumulate(x, scorer, x.dtype, weight=weight)[1], None
     gradient = x.new_zeros(x.shape) if by_x else None
     # Squares of deviations in extreme units would leave float32's range.
@@ -193,7 +233,7 @@ def _resolved(moments: Moments) -> bool:
     """Whether the variance in every direction stands clear of float32's rounding and range."""
     count, squares = moments.count[..., None], moments.squares
     scatter = moments.scatter((moments.first / count).nan_to_num(0.0))
-    if not squares.sum().isfinite():
+    if not all_finite(squares):
         return False
     # A column with no deviation at all is exact.
     margin = (_RESOLUTION * squares + 1e-30 * count).where(squares > 0, -1.0)
@@ -220,7 +260,7 @@ def statistics(
     def run(dtype: torch.dtype) -> tuple[Tensor, Moments]:
         return _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
 
-    if isinstance(scorer, Linear):
+    if not isinstance(scorer, Gaussians):
         return run(x.dtype)
     # Squares of deviations this small would underflow unnoticed.
     if x.dtype == torch.float32 and not plan.precise and scorer.whitener.max() < 1e12:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..threads import over_rows
 from .passes import Array, entry
-from .threads import over_rows
 
 __all__ = ["project", "weighted_sums"]
 

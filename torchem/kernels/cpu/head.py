@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from ..threads import over_rows
 from .passes import Array, entry
 from .simd import WIDE_BYTES, exp, lanes, load, magnitude, pointer, store, where_greater, wide_zero
-from .threads import over_rows
 from .tiles import softmax
 
 __all__ = ["row_normals"]

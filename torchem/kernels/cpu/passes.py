@@ -11,12 +11,17 @@ from typing import Any
 
 import numba
 
+from .columns import add_slopes, tally_chosen_rows, tally_every_row
 from .simd import lanes, load, pointer, store, total, where_greater, wide_zero, widen
 from .tiles import (
     FULL,
+    GUMBEL,
+    LAPLACE,
     LINEAR,
     STAGED_ROWS,
+    TABLE,
     add_chosen_rows,
+    add_chosen_sums,
     add_every_row,
     add_four_components,
     add_weighted_rows,
@@ -36,7 +41,7 @@ SCORES, LOG_SUM, POSTERIOR, NEAREST = range(4)
 GAP = 16
 
 # Numba checks only this file for changes, so the cached name also carries those that it calls.
-_CALLED = "cpu/simd.py", "cpu/tiles.py", "chains/messages.py"
+_CALLED = "cpu/simd.py", "cpu/columns.py", "cpu/tiles.py", "chains/messages.py"
 _SOURCES = ((Path(__file__).parents[1] / name).read_bytes() for name in _CALLED)
 _DIGEST = zlib.crc32(b"".join(_SOURCES))
 
@@ -57,8 +62,8 @@ def entry(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 @entry()
 def infer(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
-    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, form: int,
-    wanted: int, out: Array, labels: Array, scratch: Array,
+    mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
+    form: int, wanted: int, out: Array, labels: Array, scratch: Array,
 ) -> None:  # fmt: skip
     """Write scores (M, K, n), log-sums (M, n), posteriors (n, M, K), or labels and their scores."""
     rows = pointer(scratch)
@@ -70,9 +75,9 @@ def infer(
     store(ones, zero + 1.0)
     for row in range(start, stop, width):
         count = min(width, stop - row)
-        load_tile(pointer(x) + row * d, count, d, rows, tile)
+        load_tile(pointer(x) + row * d, count, d, n - row < 2 * width, rows, tile)
         for model in range(models):
-            centres, offsets = pointer(mean) + model * k * d, pointer(offset) + model * k
+            centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + model * k
             factors = pointer(whitener) + model * model_stride
             score_tile(
                 form, tile, d, k, centres, factors, whitener_stride, offsets, scores, width, centred
@@ -108,8 +113,8 @@ def infer(
 @entry()
 def accumulate(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
-    whitener: Array, whitener_stride: int, model_stride: int, offset: Array, form: int,
-    weight: Array, weight_stride: int, given_shares: Array, origin: Array, padded: int,
+    mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
+    form: int, weight: Array, weight_stride: int, given_shares: Array, origin: Array, padded: int,
     block: int, negligible: float, dense_share: float, one_origin: bool, x_gradient: Array,
     ends: Array, log_likelihood: Array, count: Array, mass: Array, first: Array, second: Array,
     scratch: Array, stage: Array, chosen: Array,
@@ -121,13 +126,13 @@ def accumulate(
     what is skipped is below rounding for a nearly empty component too. With `ends`, each model
     meets only the rows from the end of the one before up to its own.
     """
-    rows = pointer(scratch)
-    zero = wide_zero(rows)
+    spare = pointer(scratch)
+    zero = wide_zero(spare)
     width = lanes(zero)
     tile_stride, stride = d * width + GAP, block + GAP
-    tiles = rows + (block * d + GAP)
+    tiles = spare + (block * d + GAP)
     centred = tiles + (block // width * tile_stride + GAP * width)
-    pulled = centred + tile_stride
+    pulled = centred + (tile_stride + width)
     row_weight = pulled + tile_stride
     log_sum, shares = row_weight + width, row_weight + 2 * width
     full = form == FULL
@@ -141,11 +146,15 @@ def accumulate(
             end = min(end, ends[owner])
         size = end - begin
         n_tiles = (size + width - 1) // width
+        source, last = pointer(x) + begin * d, (n - end) * d < width
+        rows = spare if last else source
         for t in range(n_tiles):
-            source = pointer(x) + (begin + t * width) * d
-            load_tile(source, size - t * width, d, rows + t * width * d, tiles + t * tile_stride)
+            place = t * width * d
+            load_tile(
+                source + place, size - t * width, d, last, spare + place, tiles + t * tile_stride
+            )
         for model in range(owner, owner + 1 if ends.size else models):
-            centres, offsets = pointer(mean) + model * k * d, pointer(offset) + model * k
+            centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + model * k
             factors = pointer(whitener) + model * model_stride
             for t in range(n_tiles):
                 row, live = begin + t * width, min(width, size - t * width)
@@ -193,9 +202,26 @@ def accumulate(
                 n_chosen = choose_rows(
                     share, n_tiles * width, threshold, int(dense_share * size), pointer(chosen)
                 )
+                if form == TABLE:
+                    counts = pointer(first) + (model * mean_stride + component)
+                    tally_chosen_rows(
+                        rows, pointer(chosen), n_chosen, d, share, counts, whitener_stride
+                    )
+                    if n_chosen < 0:
+                        added = component + tally_every_row(
+                            rows, size, d, share, stride, k - component, counts, whitener_stride,
+                            pointer(stage),
+                        )  # fmt: skip
+                    continue
                 centre = pointer(origin) + (model * k if one_origin else index) * padded
                 linear = pointer(first) + index * padded
                 square = pointer(second) + index * moment_size
+                if form in (LAPLACE, GUMBEL):
+                    add_slopes(
+                        form == GUMBEL, tiles, tile_stride, n_tiles * width * (n_chosen != 0), d,
+                        share, centres + component * d, factors + component * d, linear, square,
+                    )  # fmt: skip
+                    continue
                 if n_chosen < 0 and form == LINEAR:
                     added = min(component + 4, k)
                     add_weighted_rows(
@@ -212,7 +238,11 @@ def accumulate(
                         padded,
                     )  # fmt: skip
                 for done in range(0, n_chosen, STAGED_ROWS):
+                    some, n_some = pointer(chosen) + done, min(STAGED_ROWS, n_chosen - done)
+                    if form == LINEAR:
+                        add_chosen_sums(rows, some, n_some, d, share, linear)
+                        continue
                     add_chosen_rows(
-                        rows, pointer(chosen) + done, min(STAGED_ROWS, n_chosen - done), d, share,
-                        centre, full, linear, square, padded, pointer(stage),
+                        rows, some, n_some, d, share, centre, full, linear, square, padded,
+                        pointer(stage),
                     )  # fmt: skip

@@ -25,6 +25,14 @@ REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES el
 # AVX-512 and NEON have 32 registers; AVX2 and SSE have 16.
 WIDE_BYTES = REGISTER_BYTES * (4 if "+avx512f" in _FEATURES or _ARM else 2)
 
+STRIP_BYTES = 16
+
+Pointer = Any
+inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = numba.njit(
+    error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+
 # By bit width: exp returns 0 below this, so that products with it are not denormal.
 _SMALLEST_EXPONENT = {32: -60.0, 64: -600.0}
 _MANTISSA_BITS = {32: 23, 64: 52}
@@ -238,22 +246,32 @@ def count_bits(context: Any, builder: Any, kinds: Any, bits: Any) -> Any:
 
 @_primitive(lambda source, source_stride, target, target_stride: types.void)
 def transpose(context: Any, builder: Any, kinds: Any, *args: Any) -> None:
-    """Transpose a square of narrow vectors, by rounds of interleaving."""
-    kind = _filling(REGISTER_BYTES, kinds[0])
-    size, half = kind.lanes, kind.lanes // 2
+    """Transpose STRIP_BYTES from each of a narrow vector's worth of rows.
 
-    def row(start: Any, stride: Any, index: int) -> Any:
+    The loads put rows in different parts of a register, so no shuffle has to cross between those.
+    """
+    kind, piece = _filling(REGISTER_BYTES, kinds[0]), _filling(STRIP_BYTES, kinds[0])
+    size, half = piece.lanes, piece.lanes // 2
+
+    def line(start: Any, stride: Any, index: int, vector: Vector) -> Any:
         address = builder.gep(start, [builder.mul(stride, stride.type(index))])
-        return builder.bitcast(address, kind.ir.as_pointer())
+        return builder.bitcast(address, vector.ir.as_pointer())
 
-    rows = [builder.load(row(args[0], args[1], index), align=4) for index in range(size)]
-    orders = [[base + i // 2 + i % 2 * size for i in range(size)] for base in (0, half)]
+    rows = [builder.load(line(args[0], args[1], i, piece), align=4) for i in range(kind.lanes)]
+    while len(rows) > size:
+        order = list(range(2 * rows[0].type.count))
+        pairs = (i for i in range(len(rows)) if not i // size % 2)
+        rows = [_shuffle(builder, rows[i], rows[i + size], order) for i in pairs]
+    orders = [
+        [i // size * size + base + i % size // 2 + i % 2 * kind.lanes for i in range(kind.lanes)]
+        for base in (0, half)
+    ]
     for _ in range(size.bit_length() - 1):
         rows = [
             _shuffle(builder, a, b, order) for a, b in zip(rows, rows[half:]) for order in orders
         ]
     for index, value in enumerate(rows):
-        builder.store(value, row(args[2], args[3], index), align=4)
+        builder.store(value, line(args[2], args[3], index, kind), align=4)
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -275,7 +293,7 @@ def _power_of_two(builder: Any, kind: Vector, exponent: Any) -> Any:
 
 @_primitive(lambda vector: vector)
 def exp(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
-    """exp of values that are at most 0, as 2ⁿ times a Taylor series. NaN stays NaN."""
+    """exp of values that do not overflow, as 2ⁿ times a Taylor series. NaN stays NaN."""
     kind = kinds[0]
     smallest = kind.constant(_SMALLEST_EXPONENT[kind.bits])
     vanishes = builder.fcmp_ordered("<", x, smallest)

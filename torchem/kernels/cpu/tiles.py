@@ -7,12 +7,15 @@ Every argument that is not a size is a raw pointer.
 
 from typing import Any
 
-import numba
-
+from .columns import score_standard, score_table
 from .simd import (
+    REGISTER_BYTES,
+    STRIP_BYTES,
+    Pointer,
     add_to,
     count_bits,
     exp,
+    inner,
     lanes,
     lanes_above,
     load,
@@ -27,32 +30,28 @@ from .simd import (
     wide_zero,
 )
 
-Pointer = Any
-
 # Rows summed in the working precision before the sum moves to float64.
 STAGED_ROWS = 128
 # Columns of a tile that stay in the first-level cache while every component reads them.
 _LINEAR_COLUMNS = 96
 
-DIAGONAL, FULL, LINEAR = range(3)
-
-inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+DIAGONAL, FULL, LINEAR, LAPLACE, GUMBEL, TABLE = range(6)
 
 
 @inner
-def load_tile(x: Pointer, n: int, d: int, rows: Pointer, tile: Pointer) -> None:
-    """Copy up to a tile of rows to `rows`, where reads may overrun, and transpose them."""
-    narrow = narrow_zero(tile)
-    step, width = lanes(narrow), lanes(wide_zero(tile))
-    if n >= width:
-        for i in range(0, width * d, step):
-            store(rows + i, load(x + i, narrow))
-    else:
-        for i in range(width * d):  # repeat real rows, whose scores cannot overflow
-            rows[i] = x[i % (n * d)]
-    for j in range(0, d, step):
-        for row in range(0, width, step):
-            transpose(rows + (row * d + j), d, tile + (j * width + row), width)
+def load_tile(x: Pointer, n: int, d: int, last: bool, spare: Pointer, tile: Pointer) -> None:
+    """Transpose up to a tile of rows. Reads overrun, so the `last` of x are copied to `spare`."""
+    step, width = lanes(narrow_zero(tile)), lanes(wide_zero(tile))
+    if last or n < width:
+        size = min(n, width) * d
+        for i in range(size):
+            spare[i] = x[i]
+        for i in range(size, width * d):  # repeat real rows, whose scores cannot overflow
+            spare[i] = spare[i - d]
+        x = spare
+    for row in range(0, width, step):
+        for j in range(0, d, step * STRIP_BYTES // REGISTER_BYTES):
+            transpose(x + (row * d + j), d, tile + (j * width + row), width)
 
 
 @inner
@@ -61,8 +60,15 @@ def score_diagonal(
     offset: Pointer, scores: Pointer, stride: int,
 ) -> None:  # fmt: skip
     zero = wide_zero(tile)
-    for a in range(0, k, 4):
-        b, c, e = min(a + 1, k - 1), min(a + 2, k - 1), min(a + 3, k - 1)
+    for a in range(k & -4, k):
+        qa = zero
+        for j in range(d):
+            x = load(tile + j * lanes(zero), zero)
+            y = (x - mean[a * d + j]) * whitener[a * whitener_stride + j]
+            qa += y * y
+        store(scores + a * stride, qa * -0.5 + offset[a])
+    for a in range(0, k & -4, 4):
+        b, c, e = a + 1, a + 2, a + 3
         qa = qb = qc = qe = zero
         for j in range(d):
             x = load(tile + j * lanes(zero), zero)
@@ -106,13 +112,17 @@ def score_tile(
     form: int, tile: Pointer, d: int, k: int, mean: Pointer, whitener: Pointer,
     whitener_stride: int, offset: Pointer, scores: Pointer, stride: int, centred: Pointer,
 ) -> None:  # fmt: skip
-    """For LINEAR, `mean` holds the coefficients."""
+    """For LINEAR, `mean` holds the coefficients; for TABLE, lines of `whitener_stride` scores."""
     if form == FULL:
         score_full(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride, centred)
     elif form == DIAGONAL:
         score_diagonal(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride)
-    else:
+    elif form == LINEAR:
         score_linear(tile, d, k, mean, offset, scores, stride)
+    elif form == TABLE:
+        score_table(tile, d, k, mean, whitener_stride, offset, scores, stride, centred)
+    else:
+        score_standard(form == GUMBEL, tile, d, k, mean, whitener, offset, scores, stride)
 
 
 @inner
@@ -160,6 +170,10 @@ def softmax(scores: Pointer, stride: int, k: int, weight: Pointer, log_sum: Poin
     """Replace a tile's scores by their softmax times `weight`."""
     zero = wide_zero(scores)
     peak = load(scores, zero)
+    if k == 1:  # an infinite score still gives NaN
+        store(log_sum, peak + (peak - peak))
+        store(scores, load(weight, zero) + (peak - peak))
+        return
     for component in range(1, k):
         score = load(scores + component * stride, zero)
         peak = where_greater(score, peak, score, peak)
@@ -254,6 +268,23 @@ def add_chosen_squares(
             linear, square = linear + weighted, square + weighted * z
         add_to(first + j, linear)
         add_to(second + j, square)
+
+
+@inner
+def add_chosen_sums(
+    rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, first: Pointer
+) -> None:
+    """Add one component's plain sums over up to STAGED_ROWS rows."""
+    zero = narrow_zero(rows)
+    step = lanes(zero)
+    for j in range(0, d, 2 * step):
+        a = b = zero
+        for m in range(n):
+            x, weight = rows + (chosen[m] * d + j), share[chosen[m]]
+            a, b = a + load(x, zero) * weight, b + load(x + step, zero) * weight
+        add_to(first + j, a)
+        if j + step < d:
+            add_to(first + (j + step), b)
 
 
 @inner

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ..scorers import Linear, Scorer
+from ..scorers import Gaussians, Linear, Scorer
 from .tiles import CENTRED, EXPANDED, FULL, LINEAR
 
 __all__ = ["TILING", "Form", "Packed", "Tiling", "launch"]
@@ -54,7 +54,7 @@ class Packed:
     """Parameters as flat float32 tensors, `(M, K, ...)`. Nothing here reads from the device."""
 
     def __init__(self, scorer: Scorer, may_expand: bool = True) -> None:
-        self.shape, self.full = scorer.offset.shape, scorer.full
+        self.shape, self.full = scorer.offset.shape, isinstance(scorer, Gaussians) and scorer.full
         self.k, self.d = k, d = scorer[0].shape[-2:]
         self.models = m = self.shape[:-1].numel()
         self.mean = scorer[0].detach().reshape(m, k, d).float().contiguous()

@@ -1,0 +1,63 @@
+"""Standard random values. On the host NumPy draws many of them, on all of torch's threads."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .kernels import over_rows
+
+__all__ = ["draw", "draw_like", "log_gamma_draws"]
+
+_MANY = 1 << 14
+# Each block has a generator of its own, so the values do not depend on the number of threads.
+_BLOCK = 1 << 15
+_NUMPY = {"normal": "standard_normal", "uniform": "random", "exponential": "standard_exponential"}
+
+
+def _in_blocks(
+    method: str, out: Tensor, generator: torch.Generator | None, *shapes: Tensor
+) -> Tensor:
+    seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    values, *arguments = (tensor.reshape(-1).numpy() for tensor in (out, *shapes))
+
+    def fill(start: int, stop: int) -> None:
+        for first in range(start, stop, _BLOCK):
+            random, part = np.random.SFC64((seed, first)), slice(first, first + _BLOCK)
+            getattr(np.random.Generator(random), method)(
+                *(own[part] for own in arguments), dtype=values.dtype, out=values[part]
+            )
+
+    over_rows(fill, len(values), _BLOCK, 64 * len(values))
+    return out
+
+
+def draw(
+    kind: str,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    generator: torch.Generator | None,
+) -> Tensor:
+    """`kind` is "normal", "uniform" or "exponential"."""
+    out = torch.empty(shape, dtype=dtype, device=device)
+    # torch vectorises only these.
+    vectorised = kind == "normal" and dtype == torch.float32
+    if out.is_cpu and math.prod(shape) >= _MANY and not vectorised:
+        return _in_blocks(_NUMPY[kind], out, generator)
+    return getattr(out, f"{kind}_")(generator=generator)
+
+
+def draw_like(kind: str, like: Tensor, generator: torch.Generator | None) -> Tensor:
+    return draw(kind, like.shape, like.dtype, like.device, generator)
+
+
+def log_gamma_draws(shape: Tensor, generator: torch.Generator | None) -> Tensor:
+    """The logs of standard gamma draws, which do not underflow at tiny shapes."""
+    waits = draw_like("exponential", shape, generator)
+    if shape.is_cpu and shape.numel() >= _MANY:
+        boosted = _in_blocks("standard_gamma", torch.empty_like(waits), generator, shape + 1)
+    else:
+        boosted = torch._standard_gamma(shape + 1, generator)
+    return boosted.log_().addcdiv_(waits, shape, value=-1)

@@ -1,0 +1,141 @@
+"""The inner contractions for independent columns whose scores are no product of terms.
+
+They work on the tiles of `tiles.py`. A *standard* density is that of y = (x - mean) whitener. A
+*table* holds `padded` scores for each cell, and each entry of a row names one cell.
+"""
+
+import math
+from typing import Any
+
+from .simd import (
+    Pointer,
+    add_to,
+    exp,
+    inlined,
+    inner,
+    lanes,
+    load,
+    magnitude,
+    narrow_zero,
+    store,
+    total,
+    where_greater,
+    wide_zero,
+)
+
+# Beyond this, exp(y) is near float32's largest, and the score is -inf.
+_LARGEST_GUMBEL = 80.0
+
+
+@inlined
+def standard(gumbel: bool, y: Any, zero: Any) -> tuple[Any, Any]:
+    """The log-density of Laplace's or of Gumbel's minimum, less its constant, and its slope."""
+    if not gumbel:
+        return zero - magnitude(y), where_greater(y, 0.0, -1.0, where_greater(zero, y, 1.0, 0.0))
+    hazard = exp(where_greater(y, _LARGEST_GUMBEL, _LARGEST_GUMBEL, y))
+    return where_greater(y, _LARGEST_GUMBEL, -math.inf, y - hazard), zero + 1.0 - hazard
+
+
+@inner
+def score_standard(
+    gumbel: bool, tile: Pointer, d: int, k: int, mean: Pointer, whitener: Pointer, offset: Pointer,
+    scores: Pointer, stride: int,
+) -> None:  # fmt: skip
+    zero = wide_zero(tile)
+    for component in range(k):
+        score = zero + offset[component]
+        for j in range(d):
+            y = load(tile + j * lanes(zero), zero) - mean[component * d + j]
+            score += standard(gumbel, y * whitener[component * d + j], zero)[0]
+        store(scores + component * stride, score)
+
+
+@inner
+def add_slopes(
+    gumbel: bool, tiles: Pointer, tile_stride: int, n: int, d: int, share: Pointer, mean: Pointer,
+    whitener: Pointer, first: Pointer, second: Pointer,
+) -> None:  # fmt: skip
+    """Add one component's sums of the slope, and of the slope times y."""
+    zero = wide_zero(tiles)
+    width = lanes(zero)
+    for j in range(d):
+        slopes = products = zero
+        for tile in range(n // width):
+            y = (load(tiles + (tile * tile_stride + j * width), zero) - mean[j]) * whitener[j]
+            weighted = standard(gumbel, y, zero)[1] * load(share + tile * width, zero)
+            slopes, products = slopes + weighted, products + weighted * y
+        first[j] += total(slopes)
+        second[j] += total(products)
+
+
+@inner
+def score_table(
+    tile: Pointer, d: int, k: int, table: Pointer, padded: int, offset: Pointer, scores: Pointer,
+    stride: int, work: Pointer,
+) -> None:  # fmt: skip
+    """With the components in the lanes, for two rows at a time."""
+    zero = narrow_zero(tile)
+    step, width = lanes(zero), lanes(wide_zero(tile))
+    for first in range(0, k, 2 * step):
+        for row in range(0, width, 2):
+            a0 = a1 = b0 = b1 = zero
+            for j in range(d):
+                a = table + (int(tile[j * width + row]) * padded + first)
+                b = table + (int(tile[j * width + row + 1]) * padded + first)
+                a0, a1 = a0 + load(a, zero), a1 + load(a + step, zero)
+                b0, b1 = b0 + load(b, zero), b1 + load(b + step, zero)
+            for i, part in enumerate((a0, a1, b0, b1)):
+                store(work + i * step, part)
+            for i in range(min(2 * step, k - first)):
+                target = scores + ((first + i) * stride + row)
+                target[0] = work[i] + offset[first + i]
+                target[1] = work[2 * step + i] + offset[first + i]
+
+
+@inlined
+def four_cells(row: Pointer, j: int, d: int, padded: int) -> tuple[int, int, int, int]:
+    """Read before any is added to, since a load may wait for the address of an earlier store."""
+    a, b, c, e = row[j], row[min(j + 1, d - 1)], row[min(j + 2, d - 1)], row[min(j + 3, d - 1)]
+    return int(a) * padded, int(b) * padded, int(c) * padded, int(e) * padded
+
+
+@inner
+def tally_chosen_rows(
+    rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, counts: Pointer, padded: int
+) -> None:
+    """Add one component's share of some rows to each of their cells."""
+    for j in range(0, d, 4):
+        for m in range(n):
+            weight = share[chosen[m]]
+            for i, place in enumerate(four_cells(rows + chosen[m] * d, j, d, padded)):
+                if j + i < d:
+                    counts[place] += weight
+
+
+@inner
+def tally_every_row(
+    rows: Pointer, n: int, d: int, share: Pointer, stride: int, k: int, counts: Pointer,
+    padded: int, work: Pointer,
+) -> int:  # fmt: skip
+    """The same for all rows, and for the components that fill four vectors. Returns how many."""
+    zero = narrow_zero(counts)
+    step = lanes(zero)
+    k = min(k, 4 * step)
+    for i in range(4 * step):
+        for m in range(n):
+            work[m * 4 * step + i] = share[i * stride + m] if i < k else 0.0
+    for j in range(0, d, 4):  # four columns' counts stay in cache
+        for m in range(n):
+            own, places = work + m * 4 * step, four_cells(rows + m * d, j, d, padded)
+            w0, w1 = load(own, zero), load(own + step, zero)
+            w2, w3 = load(own + 2 * step, zero), load(own + 3 * step, zero)
+            for i, place in enumerate(places):
+                if j + i < d:
+                    add_to(counts + place, w0)
+                if j + i < d and k > step:
+                    add_to(counts + (place + step), w1)
+                if j + i < d and k > 2 * step:
+                    add_to(counts + (place + 2 * step), w2)
+                if j + i < d and k > 3 * step:
+                    add_to(counts + (place + 3 * step), w3)
+    return k
