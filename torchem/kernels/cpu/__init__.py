@@ -13,8 +13,9 @@ from ..scorers import Gaussians, Gumbels, Laplaces, Linear, Scorer, Table
 from ..threads import over_rows
 from . import passes
 from .affine import project, weighted_sums
+from .columns import GUMBEL, LAPLACE, LINEAR, TABLE
 from .simd import REGISTER_BYTES, WIDE_BYTES
-from .tiles import DIAGONAL, FULL, GUMBEL, LAPLACE, LINEAR, STAGED_ROWS, TABLE
+from .tiles import STAGED_ROWS
 
 __all__ = [
     "gradients",
@@ -53,10 +54,9 @@ def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
     return zeros
 
 
-def _form(scorer: Scorer) -> int:
-    if isinstance(scorer, Gaussians):
-        return FULL if scorer.full else DIAGONAL
-    return _FORMS[type(scorer)]
+def _kind(scorer: Scorer) -> tuple[bool | None, int | None]:
+    """The passes' `full` and `form`."""
+    return (scorer.full, None) if isinstance(scorer, Gaussians) else (None, _FORMS[type(scorer)])
 
 
 def _line(k: int, itemsize: int) -> int:
@@ -79,13 +79,13 @@ def _describe(x: Tensor, scorer: Scorer) -> tuple[Any, ...]:
     return (
         _flat(x, x.dtype), n, d, models, k, _flat(mean, x.dtype), mean.numel() // models,
         _flat(whitener, x.dtype), whitener_stride, model_stride, _flat(offset, x.dtype),
-        _form(scorer),
+        *_kind(scorer),
     )  # fmt: skip
 
 
 def _work(x: Tensor, scorer: Scorer) -> int:
-    (n, d), form = x.shape, _form(scorer)
-    each = 16 + d * (d // 2 + 2 if form == FULL else 12 if form == GUMBEL else 2)
+    (n, d), (full, form) = x.shape, _kind(scorer)
+    each = 16 + d * (d // 2 + 2 if full else 12 if form == GUMBEL else 2)
     return n * (32 + 6 * d + scorer.offset.numel() * each)
 
 
@@ -145,8 +145,8 @@ def _accumulate(
     total's gradient is added to `x_gradient`.
     """
     n, d = x.shape
-    described, form, shape = _describe(x, scorer), _form(scorer), scorer.offset.shape
-    full, k = form == FULL, shape[-1]
+    described, (full, form), shape = _describe(x, scorer), _kind(scorer), scorer.offset.shape
+    full, k = bool(full), shape[-1]
     width, lanes = WIDE_BYTES // x.element_size(), REGISTER_BYTES // dtype.itemsize
     # Diagonal components that overlap can share an origin, which halves the work for each row.
     one_origin = not isinstance(scorer, Gaussians)

@@ -1,4 +1,4 @@
-"""The inner contractions for independent columns whose scores are no product of terms.
+"""The inner contractions for independent columns.
 
 They work on the tiles of `tiles.py`. A *standard* density is that of y = (x - mean) whitener. A
 *table* holds `padded` scores for each cell, and each entry of a row names one cell.
@@ -22,9 +22,79 @@ from .simd import (
     where_greater,
     wide_zero,
 )
+from .tiles import STAGED_ROWS
 
+LINEAR, TABLE, LAPLACE, GUMBEL = range(4)
+# Columns of a tile that stay in the first-level cache while every component reads them.
+_LINEAR_COLUMNS = 96
 # Beyond this, exp(y) is near float32's largest, and the score is -inf.
 _LARGEST_GUMBEL = 80.0
+
+
+@inner
+def score_linear(
+    tile: Pointer, d: int, k: int, coefficients: Pointer, offset: Pointer, scores: Pointer,
+    stride: int,
+) -> None:  # fmt: skip
+    zero = wide_zero(tile)
+    for begin in range(0, d, _LINEAR_COLUMNS):
+        for a in range(0, k, 4):
+            b, c, e = min(a + 1, k - 1), min(a + 2, k - 1), min(a + 3, k - 1)
+            qa = qb = qc = qe = zero
+            for j in range(begin, min(begin + _LINEAR_COLUMNS, d)):
+                x = load(tile + j * lanes(zero), zero)
+                qa, qb = qa + x * coefficients[a * d + j], qb + x * coefficients[b * d + j]
+                qc, qe = qc + x * coefficients[c * d + j], qe + x * coefficients[e * d + j]
+            for i, part in enumerate((qa, qb, qc, qe)):
+                if a + i < k and begin:
+                    add_to(scores + (a + i) * stride, part)
+                elif a + i < k:
+                    store(scores + (a + i) * stride, part + offset[a + i])
+
+
+@inner
+def add_weighted_rows(
+    rows: Pointer, n: int, d: int, share: Pointer, stride: int, k: int, first: Pointer,
+    padded: int,
+) -> None:  # fmt: skip
+    """Add the plain sums of up to four components, with features in the lanes."""
+    zero = narrow_zero(rows)
+    step = lanes(zero)
+    r1, r2, r3 = (
+        share + min(1, k - 1) * stride,
+        share + min(2, k - 1) * stride,
+        share + (k - 1) * stride,
+    )
+    for begin in range(0, n, STAGED_ROWS):
+        for j in range(0, d, 2 * step):
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zero
+            for m in range(begin, min(begin + STAGED_ROWS, n)):
+                a, b = load(rows + (m * d + j), zero), load(rows + (m * d + j + step), zero)
+                a0, a1, a2, a3 = a0 + a * share[m], a1 + a * r1[m], a2 + a * r2[m], a3 + a * r3[m]
+                b0, b1, b2, b3 = b0 + b * share[m], b1 + b * r1[m], b2 + b * r2[m], b3 + b * r3[m]
+            for i, (a, b) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
+                if i < k:
+                    add_to(first + (i * padded + j), a)
+                if i < k and j + step < d:
+                    add_to(first + (i * padded + j + step), b)
+
+
+@inner
+def add_chosen_sums(
+    rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, first: Pointer
+) -> None:
+    """Add one component's plain sums over some rows."""
+    zero = narrow_zero(rows)
+    step = lanes(zero)
+    for begin in range(0, n, STAGED_ROWS):
+        for j in range(0, d, 2 * step):
+            a = b = zero
+            for m in range(begin, min(begin + STAGED_ROWS, n)):
+                x, weight = rows + (chosen[m] * d + j), share[chosen[m]]
+                a, b = a + load(x, zero) * weight, b + load(x + step, zero) * weight
+            add_to(first + j, a)
+            if j + step < d:
+                add_to(first + (j + step), b)
 
 
 @inlined

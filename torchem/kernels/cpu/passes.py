@@ -1,6 +1,8 @@
 """The compiled entry points: serial passes over a range of rows, for M mixtures of K scores.
 
 Arrays are flat and contiguous. An empty array stands for an argument that is not wanted.
+Gaussians have `full` and the other scores have `form`. The one that is None keeps the other kind's
+code from being compiled.
 """
 
 import zlib
@@ -11,27 +13,40 @@ from typing import Any
 
 import numba
 
-from .columns import add_slopes, tally_chosen_rows, tally_every_row
-from .simd import lanes, load, pointer, store, total, where_greater, wide_zero, widen
-from .tiles import (
-    FULL,
+from .columns import (
     GUMBEL,
-    LAPLACE,
     LINEAR,
-    STAGED_ROWS,
     TABLE,
-    add_chosen_rows,
     add_chosen_sums,
+    add_slopes,
+    add_weighted_rows,
+    score_linear,
+    score_standard,
+    score_table,
+    tally_chosen_rows,
+    tally_every_row,
+)
+from .gaussians import (
+    add_chosen_rows,
     add_every_row,
     add_four_components,
-    add_weighted_rows,
-    choose_rows,
-    load_tile,
     pull,
-    score_tile,
-    softmax,
-    weigh,
+    score_diagonal,
+    score_full,
 )
+from .simd import (
+    Pointer,
+    inner,
+    lanes,
+    load,
+    pointer,
+    store,
+    total,
+    where_greater,
+    wide_zero,
+    widen,
+)
+from .tiles import STAGED_ROWS, choose_rows, load_tile, softmax, weigh
 
 Array = Any
 
@@ -41,7 +56,7 @@ SCORES, LOG_SUM, POSTERIOR, NEAREST = range(4)
 GAP = 16
 
 # Numba checks only this file for changes, so the cached name also carries those that it calls.
-_CALLED = "cpu/simd.py", "cpu/columns.py", "cpu/tiles.py", "chains/messages.py"
+_CALLED = "cpu/simd.py", "cpu/tiles.py", "cpu/gaussians.py", "cpu/columns.py", "chains/messages.py"
 _SOURCES = ((Path(__file__).parents[1] / name).read_bytes() for name in _CALLED)
 _DIGEST = zlib.crc32(b"".join(_SOURCES))
 
@@ -59,11 +74,32 @@ def entry(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return compiled
 
 
+@inner
+def score_tile(
+    full: bool | None, form: int | None, tile: Pointer, d: int, k: int, mean: Pointer,
+    whitener: Pointer, whitener_stride: int, offset: Pointer, scores: Pointer, stride: int,
+    work: Pointer,
+) -> None:  # fmt: skip
+    """For LINEAR, `mean` holds the coefficients; for TABLE, lines of `whitener_stride` scores."""
+    if full is not None:
+        if full:
+            score_full(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride, work)
+        else:
+            score_diagonal(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride)
+    if form is not None:
+        if form == LINEAR:
+            score_linear(tile, d, k, mean, offset, scores, stride)
+        elif form == TABLE:
+            score_table(tile, d, k, mean, whitener_stride, offset, scores, stride, work)
+        else:
+            score_standard(form == GUMBEL, tile, d, k, mean, whitener, offset, scores, stride)
+
+
 @entry()
 def infer(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
     mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
-    form: int, wanted: int, out: Array, labels: Array, scratch: Array,
+    full: bool | None, form: int | None, wanted: int, out: Array, labels: Array, scratch: Array,
 ) -> None:  # fmt: skip
     """Write scores (M, K, n), log-sums (M, n), posteriors (n, M, K), or labels and their scores."""
     rows = pointer(scratch)
@@ -80,8 +116,9 @@ def infer(
             centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + model * k
             factors = pointer(whitener) + model * model_stride
             score_tile(
-                form, tile, d, k, centres, factors, whitener_stride, offsets, scores, width, centred
-            )
+                full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores, width,
+                centred,
+            )  # fmt: skip
             if wanted == NEAREST:
                 peak, best = load(scores, zero), zero
                 for component in range(1, k):
@@ -114,10 +151,10 @@ def infer(
 def accumulate(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
     mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
-    form: int, weight: Array, weight_stride: int, given_shares: Array, origin: Array, padded: int,
-    block: int, negligible: float, dense_share: float, one_origin: bool, x_gradient: Array,
-    ends: Array, log_likelihood: Array, count: Array, mass: Array, first: Array, second: Array,
-    scratch: Array, stage: Array, chosen: Array,
+    full: bool | None, form: int | None, weight: Array, weight_stride: int, given_shares: Array,
+    origin: Array, padded: int, block: int, negligible: float, dense_share: float,
+    one_origin: bool, x_gradient: Array, ends: Array, log_likelihood: Array, count: Array,
+    mass: Array, first: Array, second: Array, scratch: Array, stage: Array, chosen: Array,
 ) -> None:  # fmt: skip
     """Add each component's weighted moments about `origin`, in the precision of `origin`.
 
@@ -135,9 +172,7 @@ def accumulate(
     pulled = centred + (tile_stride + width)
     row_weight = pulled + tile_stride
     log_sum, shares = row_weight + width, row_weight + 2 * width
-    full = form == FULL
-    moment_size = padded * padded if full else padded
-    end, owner = start, 0
+    end, owner, moment_size = start, 0, second.size // count.size
     while end < stop:
         begin, end = end, min(end + block, stop)
         if ends.size:
@@ -167,8 +202,8 @@ def accumulate(
                             scores[component * stride + lane] = given[lane]
                     continue
                 score_tile(
-                    form, tile, d, k, centres, factors, whitener_stride, offsets, scores, stride,
-                    centred,
+                    full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores,
+                    stride, centred,
                 )  # fmt: skip
                 store(row_weight, zero + 1.0)
                 if weight.size:
@@ -179,7 +214,7 @@ def accumulate(
                 softmax(scores, stride, k, row_weight, log_sum)
                 terms = widen(load(log_sum, zero)) * load(row_weight, zero)
                 pointer(log_likelihood)[model] += total(terms)
-                if x_gradient.size:
+                if full is not None and x_gradient.size:
                     for j in range(d):
                         store(pulled + j * width, zero)
                     for component in range(k):
@@ -202,47 +237,45 @@ def accumulate(
                 n_chosen = choose_rows(
                     share, n_tiles * width, threshold, int(dense_share * size), pointer(chosen)
                 )
-                if form == TABLE:
+                centre = pointer(origin) + (model * k if one_origin else index) * padded
+                linear = pointer(first) + index * padded
+                square = pointer(second) + index * moment_size
+                if full is not None:
+                    if n_chosen < 0 and one_origin and component + 4 <= k:
+                        added = component + 4
+                        add_four_components(
+                            rows, size, d, share, stride, centre, linear, square, padded
+                        )
+                    elif n_chosen < 0:
+                        add_every_row(
+                            tiles, tile_stride, n_tiles * width, d, share, centre, full, linear,
+                            square, padded,
+                        )  # fmt: skip
+                    for done in range(0, n_chosen, STAGED_ROWS):
+                        add_chosen_rows(
+                            rows, pointer(chosen) + done, min(STAGED_ROWS, n_chosen - done), d,
+                            share, centre, full, linear, square, padded, pointer(stage),
+                        )  # fmt: skip
+                if form is not None:
                     counts = pointer(first) + (model * mean_stride + component)
-                    tally_chosen_rows(
-                        rows, pointer(chosen), n_chosen, d, share, counts, whitener_stride
-                    )
-                    if n_chosen < 0:
+                    if form == LINEAR and n_chosen < 0:
+                        added = min(component + 4, k)
+                        add_weighted_rows(
+                            rows, size, d, share, stride, added - component, linear, padded
+                        )
+                    elif form == LINEAR:
+                        add_chosen_sums(rows, pointer(chosen), n_chosen, d, share, linear)
+                    elif form == TABLE and n_chosen < 0:
                         added = component + tally_every_row(
                             rows, size, d, share, stride, k - component, counts, whitener_stride,
                             pointer(stage),
                         )  # fmt: skip
-                    continue
-                centre = pointer(origin) + (model * k if one_origin else index) * padded
-                linear = pointer(first) + index * padded
-                square = pointer(second) + index * moment_size
-                if form in (LAPLACE, GUMBEL):
-                    add_slopes(
-                        form == GUMBEL, tiles, tile_stride, n_tiles * width * (n_chosen != 0), d,
-                        share, centres + component * d, factors + component * d, linear, square,
-                    )  # fmt: skip
-                    continue
-                if n_chosen < 0 and form == LINEAR:
-                    added = min(component + 4, k)
-                    add_weighted_rows(
-                        rows, size, d, share, stride, added - component, linear, padded
-                    )
-                elif n_chosen < 0 and one_origin and component + 4 <= k:
-                    add_four_components(
-                        rows, size, d, share, stride, centre, linear, square, padded
-                    )
-                    added = component + 4
-                elif n_chosen < 0:
-                    add_every_row(
-                        tiles, tile_stride, n_tiles * width, d, share, centre, full, linear, square,
-                        padded,
-                    )  # fmt: skip
-                for done in range(0, n_chosen, STAGED_ROWS):
-                    some, n_some = pointer(chosen) + done, min(STAGED_ROWS, n_chosen - done)
-                    if form == LINEAR:
-                        add_chosen_sums(rows, some, n_some, d, share, linear)
-                        continue
-                    add_chosen_rows(
-                        rows, some, n_some, d, share, centre, full, linear, square, padded,
-                        pointer(stage),
-                    )  # fmt: skip
+                    elif form == TABLE:
+                        tally_chosen_rows(
+                            rows, pointer(chosen), n_chosen, d, share, counts, whitener_stride
+                        )
+                    elif n_chosen:
+                        add_slopes(
+                            form == GUMBEL, tiles, tile_stride, n_tiles * width, d, share,
+                            centres + component * d, factors + component * d, linear, square,
+                        )  # fmt: skip

@@ -1,0 +1,237 @@
+"""The inner contractions for Gaussians, on the tiles of `tiles.py`."""
+
+from typing import Any
+
+from .simd import (
+    Pointer,
+    add_to,
+    inner,
+    lanes,
+    lanes_above,
+    load,
+    magnitude,
+    narrow_zero,
+    store,
+    total,
+    wide_zero,
+)
+from .tiles import STAGED_ROWS
+
+
+@inner
+def score_diagonal(
+    tile: Pointer, d: int, k: int, mean: Pointer, whitener: Pointer, whitener_stride: int,
+    offset: Pointer, scores: Pointer, stride: int,
+) -> None:  # fmt: skip
+    zero = wide_zero(tile)
+    for a in range(k & -4, k):
+        qa = zero
+        for j in range(d):
+            x = load(tile + j * lanes(zero), zero)
+            y = (x - mean[a * d + j]) * whitener[a * whitener_stride + j]
+            qa += y * y
+        store(scores + a * stride, qa * -0.5 + offset[a])
+    for a in range(0, k & -4, 4):
+        b, c, e = a + 1, a + 2, a + 3
+        qa = qb = qc = qe = zero
+        for j in range(d):
+            x = load(tile + j * lanes(zero), zero)
+            y = (x - mean[a * d + j]) * whitener[a * whitener_stride + j]
+            qa += y * y
+            y = (x - mean[b * d + j]) * whitener[b * whitener_stride + j]
+            qb += y * y
+            y = (x - mean[c * d + j]) * whitener[c * whitener_stride + j]
+            qc += y * y
+            y = (x - mean[e * d + j]) * whitener[e * whitener_stride + j]
+            qe += y * y
+        store(scores + a * stride, qa * -0.5 + offset[a])
+        store(scores + b * stride, qb * -0.5 + offset[b])
+        store(scores + c * stride, qc * -0.5 + offset[c])
+        store(scores + e * stride, qe * -0.5 + offset[e])
+
+
+@inner
+def score_full(
+    tile: Pointer, d: int, k: int, mean: Pointer, whitener: Pointer, whitener_stride: int,
+    offset: Pointer, scores: Pointer, stride: int, centred: Pointer,
+) -> None:  # fmt: skip
+    zero = wide_zero(tile)
+    width = lanes(zero)
+    for component in range(k):
+        centre, matrix = mean + component * d, whitener + component * whitener_stride
+        distance = zero
+        for i in range(d & 3):
+            z = load(tile + i * width, zero) - centre[i]
+            store(centred + i * width, z)
+            y = z * matrix[i * d + i]
+            for j in range(i):
+                y += load(centred + j * width, zero) * matrix[i * d + j]
+            distance += y * y
+        for i in range(d & 3, d, 4):
+            w0 = matrix + i * d
+            w1, w2, w3 = w0 + d, w0 + 2 * d, w0 + 3 * d
+            # The triangle on the diagonal also centres the four features that it brings in.
+            z = load(tile + i * width, zero) - centre[i]
+            store(centred + i * width, z)
+            y0, y1, y2, y3 = z * w0[i], z * w1[i], z * w2[i], z * w3[i]
+            z = load(tile + (i + 1) * width, zero) - centre[i + 1]
+            store(centred + (i + 1) * width, z)
+            y1, y2, y3 = y1 + z * w1[i + 1], y2 + z * w2[i + 1], y3 + z * w3[i + 1]
+            z = load(tile + (i + 2) * width, zero) - centre[i + 2]
+            store(centred + (i + 2) * width, z)
+            y2, y3 = y2 + z * w2[i + 2], y3 + z * w3[i + 2]
+            z = load(tile + (i + 3) * width, zero) - centre[i + 3]
+            store(centred + (i + 3) * width, z)
+            y3 += z * w3[i + 3]
+            for j in range(i):
+                z = load(centred + j * width, zero)
+                y0, y1, y2, y3 = y0 + z * w0[j], y1 + z * w1[j], y2 + z * w2[j], y3 + z * w3[j]
+            distance = distance + y0 * y0 + y1 * y1 + y2 * y2 + y3 * y3
+        store(scores + component * stride, distance * -0.5 + offset[component])
+
+
+@inner
+def pull(
+    tile: Pointer, d: int, centre: Pointer, whitener: Pointer, full: bool, share: Pointer,
+    work: Pointer, gradient: Pointer,
+) -> None:  # fmt: skip
+    """Add one component's -share Wᵀ W (x - mean) to a tile of gradients."""
+    zero = wide_zero(tile)
+    width = lanes(zero)
+    factor = zero - load(share, zero)
+    if not lanes_above(magnitude(factor), 0.0):
+        return
+    if not full:
+        for j in range(d):
+            y = (load(tile + j * width, zero) - centre[j]) * whitener[j]
+            add_to(gradient + j * width, y * factor * whitener[j])
+        return
+    for j in range(d):
+        store(work + j * width, load(tile + j * width, zero) - centre[j])
+    # Last row first, so that each result overwrites a value that is no longer needed.
+    for i in range(d - 1, -1, -2):
+        h = max(i - 1, 0)
+        upper = lower = zero
+        for j in range(i + 1):
+            z = load(work + j * width, zero)
+            upper, lower = upper + z * whitener[h * d + j], lower + z * whitener[i * d + j]
+        store(work + h * width, upper * factor)
+        store(work + i * width, lower * factor)
+    for j in range(0, d, 2):
+        h = min(j + 1, d - 1)
+        left, right = load(gradient + j * width, zero), load(gradient + h * width, zero)
+        for i in range(j, d):
+            y = load(work + i * width, zero)
+            left, right = left + y * whitener[i * d + j], right + y * whitener[i * d + h]
+        store(gradient + j * width, left)
+        store(gradient + h * width, right)
+
+
+@inner
+def add_every_row(
+    tiles: Pointer, tile_stride: int, n: int, d: int, share: Pointer, origin: Pointer, full: bool,
+    first: Pointer, second: Pointer, padded: int,
+) -> None:  # fmt: skip
+    """Add one component's moments with rows in the lanes: best for few features."""
+    zero = wide_zero(origin)
+    width = lanes(wide_zero(tiles))
+    for i in range(d):
+        linear = square = zero
+        for tile in range(n // width):
+            for lane in range(0, width, lanes(zero)):
+                z = load(tiles + (tile * tile_stride + i * width + lane), zero) - origin[i]
+                weighted = z * load(share + (tile * width + lane), zero)
+                linear, square = linear + weighted, square + weighted * z
+        first[i] += total(linear)
+        second[i * padded + i if full else i] += total(square)
+        for j in range(i if full else 0):
+            cross = zero
+            for tile in range(n // width):
+                for lane in range(0, width, lanes(zero)):
+                    x = tiles + (tile * tile_stride + lane)
+                    z = load(x + i * width, zero) - origin[i]
+                    weighted = z * load(share + (tile * width + lane), zero)
+                    cross += weighted * (load(x + j * width, zero) - origin[j])
+            second[i * padded + j] += total(cross)
+
+
+@inner
+def add_chosen_squares(
+    rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, origin: Pointer,
+    first: Pointer, second: Pointer, begin: int, end: int, zero: Any,
+) -> None:  # fmt: skip
+    """Add diagonal moments of features `begin` to `end`, in vectors like `zero`."""
+    for j in range(begin, end, lanes(zero)):
+        centre = load(origin + j, zero)
+        linear = square = zero
+        for m in range(n):
+            z = load(rows + (chosen[m] * d + j), zero) - centre
+            weighted = z * share[chosen[m]]
+            linear, square = linear + weighted, square + weighted * z
+        add_to(first + j, linear)
+        add_to(second + j, square)
+
+
+@inner
+def add_four_components(
+    rows: Pointer, n: int, d: int, share: Pointer, stride: int, origin: Pointer,
+    first: Pointer, second: Pointer, padded: int,
+) -> None:  # fmt: skip
+    """Add the diagonal moments of four components that share an origin, and so each square."""
+    zero = narrow_zero(origin)
+    for begin in range(0, n, STAGED_ROWS):
+        for j in range(0, d, lanes(zero)):
+            centre = load(origin + j, zero)
+            l0 = l1 = l2 = l3 = s0 = s1 = s2 = s3 = zero
+            for m in range(begin, min(begin + STAGED_ROWS, n)):
+                z = load(rows + (m * d + j), zero) - centre
+                q = z * z
+                r0, r1 = share[m], share[stride + m]
+                r2, r3 = share[2 * stride + m], share[3 * stride + m]
+                l0, l1, l2, l3 = l0 + z * r0, l1 + z * r1, l2 + z * r2, l3 + z * r3
+                s0, s1, s2, s3 = s0 + q * r0, s1 + q * r1, s2 + q * r2, s3 + q * r3
+            for i, (linear, square) in enumerate(((l0, s0), (l1, s1), (l2, s2), (l3, s3))):
+                add_to(first + (i * padded + j), linear)
+                add_to(second + (i * padded + j), square)
+
+
+@inner
+def add_chosen_rows(
+    rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, origin: Pointer, full: bool,
+    first: Pointer, second: Pointer, padded: int, stage: Pointer,
+) -> None:  # fmt: skip
+    """Add one component's moments over up to STAGED_ROWS rows, with features in the lanes."""
+    zero = narrow_zero(origin)
+    step = lanes(zero)
+    if not full:
+        wide = wide_zero(origin)
+        whole = d & -lanes(wide)
+        add_chosen_squares(rows, chosen, n, d, share, origin, first, second, 0, whole, wide)
+        add_chosen_squares(rows, chosen, n, d, share, origin, first, second, whole, d, zero)
+        return
+    stride = 2 * padded + step  # an odd number of registers, to spread over the cache's sets
+    for j in range(0, d, step):
+        centre, linear = load(origin + j, zero), zero
+        for m in range(n):
+            z = load(rows + (chosen[m] * d + j), zero) - centre
+            weighted = z * share[chosen[m]]
+            linear += weighted
+            store(stage + (m * stride + j), z)
+            store(stage + (m * stride + padded + j), weighted)
+        add_to(first + j, linear)
+    for j in range(0, d, step):
+        for i in range(j & -8, d, 8):
+            s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zero
+            for m in range(n):
+                z, w = load(stage + (m * stride + j), zero), stage + (m * stride + padded + i)
+                s0, s1, s2, s3 = s0 + z * w[0], s1 + z * w[1], s2 + z * w[2], s3 + z * w[3]
+                s4, s5, s6, s7 = s4 + z * w[4], s5 + z * w[5], s6 + z * w[6], s7 + z * w[7]
+            out = second + (i * padded + j)
+            add_to(out, s0)
+            add_to(out + padded, s1)
+            add_to(out + 2 * padded, s2)
+            add_to(out + 3 * padded, s3)
+            add_to(out + 4 * padded, s4)
+            add_to(out + 5 * padded, s5)
+            add_to(out + 6 * padded, s6)
+            add_to(out + 7 * padded, s7)
