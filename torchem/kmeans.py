@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from .data import Rows, column_spread
 from .hooks import Start
@@ -22,12 +24,15 @@ class Metric:
     whitener: Tensor
 
     @staticmethod
-    def of(points: Rows, batch_shape: torch.Size, varied: bool) -> "Metric":
+    def of(
+        points: Rows, batch_shape: torch.Size, varied: bool, spread: Tensor | None = None
+    ) -> "Metric":
         """By the local spread, or if `varied`, alternately by it and the standard deviation.
 
-        The first withstands outliers and distant clusters, and the second heavy tails.
+        The first withstands outliers and distant clusters, and the second heavy tails. `spread`
+        gives the first, where the points are the data's own columns.
         """
-        deviation = spread = column_spread(points)
+        deviation = spread = column_spread(points) if spread is None else spread
         if varied or not all_hold(spread):
             deviation = points.x.double().std(0, correction=0)
         scales = torch.stack([spread.where(spread > 0, deviation), deviation])
@@ -45,7 +50,8 @@ class Metric:
     def closeness(self, points: Rows, centres: Tensor) -> Tensor:
         """Minus half the squared distance from each centre to each point, `(*batch, K, n)`."""
         parts = self._parts(points, centres)
-        return torch.cat([p.scores() if isinstance(p, Fused) else p for p in parts], -1)
+        scores = [p.scores() if isinstance(p, Fused) else p for p in parts]
+        return scores[0] if len(scores) == 1 else torch.cat(scores, -1)
 
     def nearest(self, points: Rows, centres: Tensor) -> Tensor:
         """Each point's nearest centre, `(*batch, n)`; the first of equals."""
@@ -87,10 +93,10 @@ def kmeans(points: Rows, weights: Tensor, k: int, metric: Metric, start: Start) 
     Among restarts, two in every four keep their seeds, since Lloyd's steps make restarts alike.
     """
     centres = _seed(points, weights, k, metric, start.generator)
-    x = torch.nn.functional.pad(points.x.double(), (0, 1), value=1.0)
+    x = points.x.double()
     clusters = torch.arange(centres.shape[:-1].numel(), device=x.device)
     moving = (clusters // k % 4 < (2 if start.varied else 4)).view(*centres.shape[:-1], 1)
-    flat_weights, labels = weights.flatten(), None
+    flat_weights, ones, labels = weights.flatten(), x.new_ones(len(x), 1), None
     for _ in range(start.lloyd_steps):
         previous, labels = labels, metric.nearest(points, centres)
         if previous is not None and labels.is_cpu and torch.equal(previous, labels):
@@ -98,8 +104,10 @@ def kmeans(points: Rows, weights: Tensor, k: int, metric: Metric, start: Start) 
         cluster, order = (labels.view(-1, len(x)) + clusters[::k, None]).flatten().sort(stable=True)
         offsets = torch.searchsorted(cluster, clusters)
         # Weighted sums by cluster, for all problems at once and with no copy of the points.
-        sums = torch.nn.functional.embedding_bag(
-            order % len(x), x, offsets, mode="sum", per_sample_weights=flat_weights[order]
-        ).view(*centres.shape[:-1], -1)
-        centres = (sums[..., :-1] / sums[..., -1:]).where(moving & (sums[..., -1:] > 0), centres)
+        bags = partial(embedding_bag, order % len(x), offsets=offsets, mode="sum")
+        sums, mass = (
+            bags(table, per_sample_weights=flat_weights[order]).view(*centres.shape[:-1], -1)
+            for table in (x, ones)
+        )
+        centres = (sums / mass).where(moving & (mass > 0), centres)
     return centres

@@ -22,16 +22,17 @@ _PROBED_ROWS = 4096
 def place_together(models: Sequence[Model], dtype: torch.dtype | None, device: Device) -> Placement:
     """Move the models to the stated placement, or else to one that they chose, or the widest."""
     slots = [slot for model in models for slot in model.find()]
-    chosen = [slot.placement for slot in slots if slot.placement.chosen]
-    among = chosen or [slot.placement for slot in slots]
+    placements = [slot.placement for slot in slots]
+    chosen = [own for own in placements if own.chosen]
+    among = chosen or placements
     placement = Placement(
         dtype or reduce(torch.promote_types, (one.dtype for one in among)),
         among[0].device if device is None else torch.device(device),
         bool(chosen) or dtype is not None or device is not None,
     )
     Placement.of(placement.dtype, None)  # refuses a dtype that is not floating
-    for slot in slots:
-        if slot.placement != placement:
+    for slot, own in zip(slots, placements):
+        if own != placement:
             slot.place(*placement)
     return placement
 

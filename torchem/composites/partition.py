@@ -56,9 +56,13 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     components, k, batch = mixture.components, mixture.n_components, mixture.batch_shape
     own, weights = start.view(start.sample), share(start.sample)
     listed, labelled = isinstance(components, Alternatives), own.labels is not None
+    if k == 1 and not listed:
+        return lambda rows: share(rows).unsqueeze(-2), weights.sum(-1, keepdim=True)
     clustered = components.unplaced() if listed and not labelled else list(range(k))
     sample, centres = mixture.points(own), None if mixture.conditional else components.centres()
-    metric = Metric.of(sample, batch, start.varied)
+    metric = Metric.of(
+        sample, batch, start.varied, start.request.spread if sample.x is own.x else None
+    )
     centres = start.centres if centres is None else centres
     # EM decides whether a given component with no nearest rows lives.
     allowance = weights.mean(-1, keepdim=True) * (centres is not None or labelled or listed)

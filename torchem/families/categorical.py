@@ -221,7 +221,10 @@ class Choice(Categorical):
 
     def log_weights(self, given: Tensor | None) -> Tensor:
         """`(*batch, k, n)`, or with 1 in place of n."""
-        return self.raws(given)["probs"].squeeze(-2).log_softmax(-1).mT
+        slot = self.slots["probs"]
+        return (
+            (slot.read() if isinstance(slot, Slot) else slot(given).squeeze(-2)).log_softmax(-1).mT
+        )
 
     def user_value(self, name: str) -> Tensor:
         value = super().user_value(name)

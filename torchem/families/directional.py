@@ -24,6 +24,8 @@ _UNIT = Direction()
 
 def _resultant(concentration: Tensor, d: int) -> Tensor:
     """The length of the mean vector."""
+    if d == 2:
+        return torch.special.i1e(concentration) / torch.special.i0e(concentration)
     small = concentration < 1e-4 * d
     return (concentration / d).where(small, 1 - sphere_integrals(concentration, d)[1])
 
@@ -107,7 +109,8 @@ class VonMises(_Directional):
         return loc
 
     def expected_terms(self, loc: Tensor, concentration: Tensor) -> list[Tensor]:
-        return [_resultant(concentration.exp(), 2) * term for term in self.terms(loc)]
+        length = _resultant(concentration.exp(), 2)
+        return [length * term for term in self.terms(loc)]
 
     def solve(
         self, means: list[Tensor], held: dict[str, Tensor], spread: Tensor

@@ -278,8 +278,9 @@ class Elliptical(Ellipsoid):
         x, request = rows.x.double(), start.request
         if self._is_plain(rows):
             if self.location in request.slots:
+                means = (shares @ x) / (count := shares.sum(-1, True))
                 self.location.write(
-                    ((shares @ x) / shares.sum(-1, True)).where(shares.any(-1, True), x.mean(0))
+                    means if all_hold(count) else means.where(count != 0, x.mean(0))
                 )
             return
         seen = x.isfinite()

@@ -219,7 +219,8 @@ class Problem:
     def below_floors(self) -> bool:
         bounds = self.model.bounds(self.data.spread).items()
         return any(
-            ((s.read() < low - 1e-5) | (s.read() > high + 1e-5)).any() for s, (low, high) in bounds
+            (((raw := s.read()) < low - 1e-5) | (raw > high + 1e-5)).any()
+            for s, (low, high) in bounds
         )
 
     def raise_to_floors(self) -> None:
@@ -248,7 +249,9 @@ class Coordinates:
         return torch.cat([part.reshape(self.problem.size, -1) for part in parts], 1)
 
     def split(self, vector: Tensor) -> Iterator[tuple[Slot, Tensor]]:
-        for slot, part, shape in zip(self.slots, vector.split(self.sizes, 1), self.shapes):
+        for slot, part, shape in zip(
+            self.slots, vector.split_with_sizes(self.sizes, 1), self.shapes
+        ):
             yield slot, part.reshape(shape)
 
     def read(self) -> Tensor:
@@ -260,9 +263,9 @@ class Coordinates:
 
     def slope(self, point: Tensor, target: Tensor, information: dict[Slot, Information]) -> Tensor:
         """The step to `target`, under the gradient whose natural step it is: `(2, size, P)`."""
-        slope = (target - point).nan_to_num_(0.0, 0.0, 0.0).repeat(2, 1, 1)
+        slope = (target - point).nan_to_num_(0.0, 0.0, 0.0).expand(2, -1, -1).clone()
         gradients = plain_gradients(information, dict(self.split(slope[1])))
-        for place, gradient in zip(slope[0].split(self.sizes, 1), gradients):
+        for place, gradient in zip(slope[0].split_with_sizes(self.sizes, 1), gradients):
             place.copy_(gradient.reshape(place.shape))
         return slope.nan_to_num_(0.0, 0.0, 0.0)
 
@@ -272,8 +275,9 @@ class Coordinates:
         """The natural step, as far as floors and precision allow, under its own gradient."""
         step = self.join(natural_steps(information, dict(zip(self.slots, gradients))))
         target, bounds = point + finite(step), self.problem.model.bounds(self.problem.data.spread)
-        target = self.join(
-            part.clamp_min(bounds[slot][0]).clamp_max(bounds[slot][1]) if slot in bounds else part
-            for slot, part in self.split(target)
-        )
+        if bounds:
+            target = self.join(
+                part.clamp_min(bounds[s][0]).clamp_max(bounds[s][1]) if s in bounds else part
+                for s, part in self.split(target)
+            )
         return self.slope(point, target.to(self.problem.model.dtype), information)

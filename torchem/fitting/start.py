@@ -44,10 +44,11 @@ def _sample_size(model: Model, rows_needed: int) -> int:
 def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
     """Add the rows that lie far outside the sample, at the weight that they have in the whole."""
     drawn = model.points(sample)
-    metric, centre = Metric.of(drawn, torch.Size(), False), drawn.x.double().mean(0, keepdim=True)
+    metric = Metric.of(drawn, torch.Size(), False, data.spread if drawn.x is sample.x else None)
+    centre = drawn.x.mean(0, keepdim=True, dtype=torch.float64)
     limit, strays = _STRAY**2 * metric.closeness(drawn, centre).min(), sample[:0]
     for block in data:
-        for rows in block.chunks(drawn.x.shape[1] // 16):
+        for rows in block.chunks(drawn.x.shape[1] // 32):
             far = (metric.closeness(model.points(rows), centre)[0] < limit).nonzero()[:, 0]
             if len(far):
                 strays = Rows.join([strays, rows[far]])
@@ -131,9 +132,9 @@ def _start_apart(model: Model, data: Data, options: Options, searches: bool) -> 
             ):
                 one = grouped.one_of(model, group)
                 seeded = replace(options, seed=generator.initial_seed() + group)
-                start(
-                    one, Data.of(own, data.spread, one.batch_shape, data.length), seeded, searches
-                )
+                spread = column_spread(own, one.measured)
+                spread = spread.where(spread > 0, data.spread)
+                start(one, Data.of(own, spread, one.batch_shape, data.length), seeded, searches)
                 for value, slot in zip(values, one.find()):
                     value[group] = slot.read()
     for value, slot in zip(values, model.find()):

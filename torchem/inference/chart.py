@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ..parameters import Factors, PositiveDefinite, Simplex, Slot
 __all__ = ["MOST_PARAMETERS", "Chart", "natural_values", "working_copy"]
 
 MOST_PARAMETERS = 1000
+# Beyond these, a mapped backward pass leaves the cache.
+_MOST_COLUMNS, _MAPPED_NUMBERS = 64, 1 << 19
 
 
 def working_copy(model: Model) -> Any:
@@ -91,6 +94,11 @@ class Chart:
                 f"{MOST_PARAMETERS:,}. Use torchem.bootstrap, or freeze some."
             )
         self.parameters = [slot.raw for slot in self.slots.values()]
+        # A user's family or network may have operations that vmap cannot map.
+        self._maps = not any(
+            family.branches or not all(one.linear for one in family.predictors().values())
+            for family in model.families()
+        )
         free = {slot: slot.constraint.free(slot.read().detach()) for slot in self.slots.values()}
         for weight, view in _softmax_weights(model):
             free[weight].view(view.shape)[..., 0, :] = False
@@ -144,35 +152,40 @@ class Chart:
         return self.join(parts)[:, self.columns]
 
     def differentiate(
-        self, outputs: Tensor, weights: Tensor, hessian: bool, jacobian: bool
+        self, outputs: Tensor, weights: Tensor, hessian: bool, jacobian: bool, own: bool = True
     ) -> tuple[Tensor, Any, Any]:
         """The gradient of a weighted total; if wanted its Hessian, and each output's gradient.
 
-        One backward pass through the gradient gives a column of both, for all the models.
+        One backward pass through the gradient gives a column of both, for all the models. Small
+        passes are mapped over many columns, if the graph is torchem's `own`.
         """
         weights = weights.detach().clone().requires_grad_(jacobian)
         gradient = self.gradient((outputs * weights).sum(), create_graph=True)
         wanted = [*self.parameters * hessian, *[weights] * jacobian]
-        columns = [
-            torch.autograd.grad(
-                part + 0 * wanted[0].sum(), wanted, retain_graph=True, materialize_grads=True
-            )
-            for part in (gradient.sum(0) if wanted else ())
-        ]
-        second = first = None
+        if not wanted:
+            return gradient.detach(), None, None
+        total = gradient.sum(0) + 0 * sum(tensor.sum() for tensor in wanted)
+        backward = partial(torch.autograd.grad, total, wanted, retain_graph=True)
+        units = torch.eye(len(total), dtype=total.dtype, device=total.device)
+        numbers = outputs.numel() * self.model.n_latent * self.model.n_features
+        if own and self._maps and (size := min(_MOST_COLUMNS, _MAPPED_NUMBERS // numbers)) > 1:
+            found = [torch.vmap(backward)(some) for some in units.split(size)]
+        else:
+            found = [tuple(part[None] for part in backward(unit)) for unit in units]
+        columns = [torch.cat(parts).movedim(0, -1) for parts in zip(*found)]
+        second = None
         if hessian:
-            second = torch.stack(
-                [self.join(c[: len(self.parameters)])[:, self.columns] for c in columns], -1
+            blocks = (
+                part.reshape(self.m, -1, len(total)) for part in columns[: len(self.parameters)]
             )
-        if jacobian:
-            first = torch.stack([column[-1] for column in columns], -1)
-        return gradient.detach(), second, first
+            second = torch.cat(list(blocks), 1)[:, self.columns]
+        return gradient.detach(), second, columns[-1] if jacobian else None
 
     @torch.enable_grad()
-    def jacobian(self, values: Tensor) -> Tensor:
+    def jacobian(self, values: Tensor, own: bool = False) -> Tensor:
         """Of values with the batch axes first, `(M, V, P)`."""
         flat = values.double().reshape(self.m, -1)
-        return self.differentiate(flat, torch.zeros_like(flat), False, True)[2].nan_to_num(0.0)
+        return self.differentiate(flat, torch.zeros_like(flat), False, True, own)[2].nan_to_num(0.0)
 
     def natural(self) -> Tensor:
         """The natural value at the place of each raw one, `(M, all)`."""

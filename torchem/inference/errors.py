@@ -95,7 +95,7 @@ class Inference:
         self.log_likelihood = (
             likelihood.value().view(model.batch_shape) - likelihood.problem.log_prior()
         ).detach()
-        values, slopes = natural_values(model), chart.jacobian(chart.natural())
+        values, slopes = natural_values(model), chart.jacobian(chart.natural(), own=True)
         errors = chart.split(self._errors(slopes).masked_fill(self._bounded, torch.nan))
         self.estimates = ByPath(
             {path: value.detach() for path, value in values.items()},

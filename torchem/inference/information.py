@@ -44,7 +44,7 @@ def fisher_information(model: Model, x: Any, kind: str = "observed", **aligned: 
         likelihood.derivatives(kind == "observed", kind == "outer_product"),
     )
     matrix, values = likelihood.information(kind, found), chart.natural()[:, chart.columns]
-    back = torch.linalg.inv(chart.jacobian(values))
+    back = torch.linalg.inv(chart.jacobian(values, own=True))
     if kind == "observed":  # away from a maximum, the curvature of the change of variables counts
         matrix = (
             matrix

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dispatch import Plan, select
+from .dispatch import Plan, is_traced, select
 
 __all__ = ["times_rows"]
 
@@ -23,7 +23,7 @@ class _Projection(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor, None]:
         (x,) = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or is_traced():
             return None, upstream @ x.double(), None
         return None, ctx.backend.weighted_sums(x, upstream), None
 

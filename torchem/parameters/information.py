@@ -188,13 +188,15 @@ class Joint:
         vector = torch.cat([parts[slot].reshape(*self.units, -1) for slot in slots], -1)
 
         def block(matrix: Tensor) -> Tensor:
-            for axis in (-1, -2):
+            for axis in (-1, -2) if len(slots) < len(self.widths) else ():
                 pieces = zip(self.widths, matrix.split(list(self.widths.values()), axis))
                 matrix = torch.cat([piece for slot, piece in pieces if slot in parts], axis)
             return matrix
 
         def times(matrix: Tensor, vector: Tensor) -> Tensor:
-            return torch.einsum("...pq,...q->...p", matrix, vector)
+            if matrix.ndim > 2 and matrix.shape[:-2] != vector.shape[:-1]:  # it is shared
+                return torch.einsum("...pq,...q->...p", matrix, vector)
+            return (vector.unsqueeze(-2) @ matrix.mT).squeeze(-2)
 
         matrix = block(self.matrix)
         if inverse:

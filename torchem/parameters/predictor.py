@@ -237,8 +237,9 @@ class Predictor(nn.Module):
         """Gauss-Newton, from the information in each row's raw values, `(*batch, n, *event)`."""
         curvature = curvature.flatten(-len(self.event_shape))
         if self.linear:
-            assert given is not None
-            joint = self._of_affine(self.inputs(given, torch.float64), curvature.mT)
+            if self not in memo:
+                memo[self] = self._design(given)
+            joint = self._of_affine(curvature.mT, *memo[self])
             return dict.fromkeys(self.weights.values(), joint)
         if self not in memo:
             free = [weight for weight in self.weights.values() if not weight.frozen]
@@ -258,21 +259,25 @@ class Predictor(nn.Module):
         typical = square.reshape(*weight.batch_shape, -1).median(-1).values
         return typical.view(typical.shape + (1,) * len(weight.event_shape))
 
-    def _of_affine(self, given: Tensor, weights: Tensor) -> Joint:
+    def _design(self, given: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The covariates with any column of ones, their mean products, and a ridge."""
+        design = torch.constant_pad_nd(
+            self.inputs(given, torch.float64), (0, len(self.weights) - 1), 1.0
+        )
+        gauge = design.T @ design / len(design)
+        # A covariate that is 0 throughout the sample is taken to be a rare indicator.
+        rare = (gauge.diagonal() == 0).diag() / len(design)
+        return design, gauge + rare, 1e-8 * gauge + rare
+
+    def _of_affine(self, weights: Tensor, design: Tensor, gauge: Tensor, ridge: Tensor) -> Joint:
         """`weights` is `(*batch, U, n)`."""
-        design = torch.nn.functional.pad(given, (0, len(self.weights) - 1), value=1.0)
         total, p = weights.sum(-1, keepdim=True), design.shape[1]
         shares = finite(weights / total)
         if weights.shape[-2] * p * p > _GRAM_NUMBERS:
             shares = shares.mean(-2, keepdim=True)
-        gauge = design.T @ design / len(design)
-        # A covariate that is 0 throughout the sample is taken to be a rare indicator.
-        rare = (gauge.diagonal() == 0).diag() / len(design)
         parts = shares.flatten(0, -2).split(max(1, (1 << 20) // design.numel()))
         matrix = torch.cat([(design.T * part[:, None]) @ design for part in parts])
-        matrix = matrix.view(*shares.shape[:-1], p, p) + 1e-8 * gauge + rare
-        widths = dict(zip(self.weights.values(), (given.shape[1], 1)))
+        matrix = matrix.view(*shares.shape[:-1], p, p) + ridge
+        widths = dict(zip(self.weights.values(), (self.module.in_features, 1)))
         longest = 2 * self.constraint.longest_step
-        return Joint(
-            widths, total.shape[:-1], matrix, total.clamp_min(1e-300), longest, gauge + rare
-        )
+        return Joint(widths, total.shape[:-1], matrix, total.clamp_min(1e-300), longest, gauge)

@@ -31,7 +31,9 @@ def as_value(value: Any, name: str) -> Tensor | None:
             f"{name} requires grad, but a value is only copied as the start, so no gradient "
             f"would reach it. Pass {name}.detach()."
         )
-    tensor = as_tensor(value, name).to("cpu", torch.float64)
+    tensor = as_tensor(value, name).cpu().double()
+    if all_finite(tensor):
+        return tensor
     if tensor.isnan().any() or (tensor.isinf().any() and not name.endswith("logits")):
         raise ValueError(f"{name} must be finite.")
     return tensor
@@ -197,8 +199,10 @@ class Slot(nn.Module):
         """Whether no fit, optimizer or load has changed it since construction."""
         if self._start is None:
             return False
-        coarsest = self.raw.dtype if self.raw.element_size() < 4 else torch.float32
-        return torch.equal(self.read().to("cpu", coarsest), self._start.to(coarsest))
+        raw = self.raw.detach()
+        coarsest = raw.dtype if raw.element_size() < 4 else torch.float32
+        raw = self.read() if self.constraint.has_edges else raw
+        return torch.equal(raw.cpu().type(coarsest), self._start.type(coarsest))
 
     @property
     def is_placeholder(self) -> bool:

@@ -1,5 +1,7 @@
 """The Numba backend: tensors in, compiled passes over threads, tensors out."""
 
+import math
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,7 @@ __all__ = [
 
 # A block of rows and its responsibilities should stay in the second-level cache.
 _BLOCK_BYTES = 1 << 20
-_BLOCK_ROWS = 512
+_BLOCK_ROWS, _CACHE_LINE = 512, 64
 # Means within this many standard deviations of one origin lose at most a digit of the sums.
 _OVERLAP, _DENSE_WITH_ONE_ORIGIN = 3.0, 0.35
 # Above this share of the rows, tallying all components at once beats choosing rows for each.
@@ -47,11 +49,10 @@ def _flat(tensor: Tensor | None, dtype: torch.dtype) -> Any:
     return tensor.detach().type(dtype).contiguous().numpy().reshape(-1)
 
 
-def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """By torch, whose memory starts a cache line, but filled by NumPy, which wakes no threads."""
-    zeros = torch.empty(shape, dtype=torch.float64, device="cpu").numpy()
-    zeros.fill(0)
-    return zeros
+def _buffer(size: int, dtype: torch.dtype) -> np.ndarray:
+    """It starts a cache line. By NumPy, since threads queue for the GIL after a call to torch."""
+    whole = np.empty(size + _CACHE_LINE // dtype.itemsize, _NUMPY[dtype])
+    return whole[-whole.ctypes.data % _CACHE_LINE // dtype.itemsize :][:size]
 
 
 def _kind(scorer: Scorer) -> tuple[bool | None, int | None]:
@@ -98,7 +99,7 @@ def _infer(x: Tensor, scorer: Scorer, wanted: int, *shape: int) -> tuple[Tensor,
     outputs = _flat(out, x.dtype), _flat(labels, torch.int64)
 
     def task(start: int, stop: int) -> None:
-        scratch = x.new_empty((3 * (d + passes.GAP) + 2 + k) * width).numpy()
+        scratch = _buffer((3 * (d + passes.GAP) + 2 + k) * width, x.dtype)
         passes.infer(start, stop, *arguments, wanted, *outputs, scratch)
 
     over_rows(task, len(x), width, _work(x, scorer))
@@ -183,26 +184,33 @@ def _accumulate(
         line = _line(k, x.element_size())
         shapes[3] = *shape[:-1], described[6] // line, line
 
-    def task(start: int, stop: int) -> list[Tensor]:
+    ends_of = list(accumulate(map(math.prod, shapes[::-1])))
 
-        sums = [_aligned_zeros(own) for own in shapes]
+    def parts(sums: np.ndarray) -> list[np.ndarray]:
+        """The largest come first, where they are aligned."""
+        return [sums[a:b] for a, b in pairwise([0, *ends_of])][::-1]
+
+    def task(start: int, stop: int) -> np.ndarray:
+
+        (sums := _buffer(ends_of[-1], torch.float64)).fill(0)
         passes.accumulate(
             start,
             stop,
             *arguments,
-            *(part.reshape(-1) for part in sums),
-            x.new_empty(scratch_size).numpy(),
-            x.new_empty(stage_size, dtype=dtype).numpy(),
+            *parts(sums),
+            _buffer(scratch_size, x.dtype),
+            _buffer(stage_size, dtype),
             np.empty(block, np.int64),
         )
-        return list(map(torch.from_numpy, sums))
+        return sums
 
     work = _work(x, scorer) // (1 if ends is None else len(ends))
     sums, *others = over_rows(task, n, width, work)
     for other in others:
-        for own, part in zip(sums, other):
-            own += part
-    total, count, _, first, second = sums
+        torch.from_numpy(sums).add_(torch.from_numpy(other))
+    total, count, _, first, second = (
+        torch.from_numpy(part.reshape(own)) for part, own in zip(parts(sums), shapes)
+    )
     if isinstance(scorer, Table):
         first = first[..., : scorer.cells.shape[-1], :k].mT
         return total, Moments(first, count, first, first)

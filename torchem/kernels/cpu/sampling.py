@@ -5,37 +5,43 @@ from torch import Tensor
 
 from ..threads import over_rows
 from .passes import Array, entry
+from .simd import pointer
 
 __all__ = ["colour", "count_below"]
 
-_STEP = 64
+_STEP = 1024
 
 
 @entry()
-def _count_below(steps: Array, values: Array, out: Array) -> None:
-    for row in range(len(values)):
-        low, size = 0, len(steps)
-        while size > 1:  # with no branch on the values, which would be mispredicted
+def _count_below(edges: Array, values: Array, counts: Array) -> None:
+    """Bisection, a level at a time for many rows, so that no branch depends on a value."""
+    steps, value, low = pointer(edges), pointer(values), pointer(counts)
+    for begin in range(0, len(values), _STEP):
+        rows, size = range(begin, min(begin + _STEP, len(values))), len(edges)
+        for row in rows:
+            low[row] = 0
+        while size > 1:
             half = size >> 1
-            low += half * (steps[low + half - 1] <= values[row])
+            for row in rows:
+                low[row] += half & -int(steps[low[row] + half - 1] <= value[row])
             size -= half
-        out[row] = low
 
 
 @entry(fastmath={"reassoc", "contract"})
 def _colour(noise: Array, index: Array, mean: Array, factors: Array, shared_by: int) -> None:
-    d, full = noise.shape[1], factors.shape[2] > 1
+    d, columns = factors.shape[1:]
     for row in range(len(noise)):
-        z, model = noise[row], index[row]
-        centre, factor = mean[model], factors[model if shared_by == 1 else model // shared_by]
-        if not full:
+        z, model = pointer(noise) + row * d, pointer(index)[row]
+        centre = pointer(mean) + model * d
+        factor = pointer(factors) + (model if shared_by == 1 else model // shared_by) * d * columns
+        if columns == 1:
             for j in range(d):
-                z[j] = centre[j] + factor[j, 0] * z[j]
+                z[j] = centre[j] + factor[j] * z[j]
             continue
         for i in range(d - 1, -1, -1):  # last first, so that no input is overwritten early
-            value = factor[i, 0] * z[0]
-            for j in range(1, i + 1):
-                value += factor[i, j] * z[j]
+            value = factor[i * d + i] * z[i]
+            for j in range(i):
+                value += factor[i * d + j] * z[j]
             z[i] = centre[i] + value
 
 
