@@ -9,12 +9,13 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 from zoo import COVARIANCE_TYPES, textbook, values
 
 import torchem as te
 from torchem.kernels import threads
 from torchem.kernels.cpu import simd
+from torchem.statistics import Moments, tensors_of
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Rows, columns, components, and the distance between means.
@@ -94,25 +95,60 @@ LINEAR = {
     "bernoulli": lambda d: te.Bernoulli(n_features=d),
     "poisson-gaps": lambda d: te.Poisson(n_features=d, missing=True),
     "gamma": lambda d: te.Gamma(n_features=d),
+}
+ON_THE_HOST = {
     "categorical": lambda d: te.Categorical(n_categories=3, n_features=d),
+    "categorical-gaps": lambda d: te.Categorical(n_categories=40, n_features=d, missing=True),
+    "negative-binomial": lambda d: te.NegativeBinomial(n_features=d),
+    "laplace": lambda d: te.Laplace(n_features=d),
+    "weibull": lambda d: te.Weibull(n_features=d),
+    "log-normal": lambda d: te.LogNormal(n_features=d),
 }
 
 
-@pytest.mark.parametrize("family", LINEAR)
-def test_linear_scores_and_their_statistics(case, family):
+@pytest.mark.parametrize("family", LINEAR | ON_THE_HOST)
+def test_other_families_scores_and_statistics(case, family):
     backend, dtype, (n, d, k, _) = case
-    oracle = te.Mixture(LINEAR[family](d), k, dtype=dtype)
+    if backend == "triton" and family in ON_THE_HOST:
+        pytest.skip("only the host has its kernel")
+    oracle = te.Mixture((LINEAR | ON_THE_HOST)[family](d), k, dtype=dtype)
     x, weight = oracle.sample(n), torch.rand(n)
-    if oracle.components.missing:
+    assert oracle.fuses(oracle.read(x, "numba")[0])
+    if family.endswith("gaps"):
         x[torch.rand_like(x) < 0.2] = torch.nan
     model, found = placed(oracle, backend), []
     for one, rows, name in ((model, x, backend), (oracle.double(), x.double(), "torch")):
         scores = one(rows, sample_weight=weight, backend=name)
         sums = one.e_step(rows, sample_weight=weight, backend=name).sums
+        sums = tree_map_only(Moments, lambda m: m.about(torch.ones_like(m.origin)), sums)
         by_values = torch.autograd.grad(scores.sum(), list(one.components.parameters()))
-        found.append([scores, one.posterior(rows, backend=name), *tree_leaves(sums), *by_values])
+        found.append([scores, one.posterior(rows, backend=name), *tensors_of(sums), *by_values])
     for ours, theirs in zip(*found):
         close(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize("family", ON_THE_HOST)
+@pytest.mark.parametrize("odd", [torch.nan, -1.0, 0.5, 1e7, 1e30])
+def test_other_families_at_odd_rows_in_a_batch(family, odd):
+    model = te.Mixture(ON_THE_HOST[family](3), 5, batch_shape=2)
+    x = model.sample(9000)[:, 0].index_put_((torch.tensor(7), torch.tensor(1)), torch.tensor(odd))
+    for call in (model, model.components, model.posterior):
+        found, expected = (call(x, backend=name) for name in ("numba", "torch"))
+        assert_close(found[:7], expected[:7], atol=1e-4, rtol=1e-5)
+        if call is not model.posterior and odd < 1e30:  # a posterior there rests on rounding
+            assert_close(found[7], expected[7], atol=1e-4, rtol=1e-5, equal_nan=True)
+        assert torch.equal(found.isnan(), expected.isnan())
+
+
+def test_tables_keep_exact_zeros_and_large_counts():
+    table = [[[0.0, 1.0], [0.5, 0.5]], [[0.0, 1.0], [1.0, 0.0]]]
+    model = te.Mixture(te.Categorical(probs=table), weights=[0.5, 0.5])
+    x = torch.cartesian_prod(*[torch.arange(2.0)] * 2).repeat(50, 1)
+    assert_close(model(x, backend="numba").exp()[:4], torch.tensor([0, 0, 0.75, 0.25]))
+    assert_close(model.posterior(x, backend="numba"), model.posterior(x))
+    counts = te.Mixture(te.NegativeBinomial(mean=[[1e7, 2.0], [2e7, 9.0]], dispersion=50.0))
+    x = counts.double().sample(300)
+    assert_close(*(counts.e_step(x, backend=name).sums for name in ("numba", "torch")))
 
 
 @pytest.mark.parametrize("backend", ["numba", pytest.param("triton", marks=pytest.mark.gpu)])

@@ -1,4 +1,7 @@
-"""Weighted k-means for a batch of problems on the same points, on the points' device."""
+"""Weighted k-means for a batch of problems, on the points' device.
+
+The problems share points `(n, D)`, or those on the last batch axis have their own, `(G, n, D)`.
+"""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from .data import Rows, column_spread
-from .hooks import Start
 from .kernels import Fused, Gaussians, plain, select
 from .numerics import all_hold
 
@@ -40,6 +42,10 @@ class Metric:
         return Metric(scales.reciprocal().nan_to_num(0.0, 0.0)[which].view(*batch_shape, 1, -1))
 
     def _parts(self, points: Rows, centres: Tensor) -> Iterable[Fused | Tensor]:
+        if points.x.ndim > 2:
+            return [
+                torch.cdist(centres * self.whitener, points.x * self.whitener).square_().mul_(-0.5)
+            ]
         gaussians = Gaussians(centres, self.whitener, centres.new_zeros(centres.shape[:-1]))
         k = gaussians.offset.numel()
         if backend := select(points.x, k, points.plan):
@@ -74,34 +80,49 @@ def _seed(
     trials, batch = 2 + int(math.log(k)), weights.shape[:-1]
     uniforms = torch.rand(k, *batch, trials, generator=generator, dtype=torch.float64, device="cpu")
     uniforms = uniforms.to(weights.device)
+
+    def at(index: Tensor) -> Tensor:
+        x = points.x
+        return (x[index] if x.ndim == 2 else x[None].take_along_dim(index[..., None], -2)).double()
+
     # One array, because small tensors kept between large temporaries would fragment the heap.
     chosen = weights.new_empty(*batch, k, dtype=torch.long)
     chosen[..., :1] = _pick(weights, uniforms[0][..., :1])
-    closest = metric.closeness(points, points.x[chosen[..., :1]].double())
+    closest = metric.closeness(points, at(chosen[..., :1]))
     for index in range(1, k):
         candidates = _pick(-weights * closest[..., 0, :].clamp_max(0), uniforms[index])
-        trial = torch.maximum(metric.closeness(points, points.x[candidates].double()), closest)
+        trial = torch.maximum(metric.closeness(points, at(candidates)), closest)
         best = (trial.double() @ weights[..., None]).argmax(-2)
         chosen[..., index : index + 1] = candidates.gather(-1, best)
         closest = trial.gather(-2, best[..., None].expand_as(closest))
-    return points.x[chosen].double()
+    return at(chosen)
 
 
-def kmeans(points: Rows, weights: Tensor, k: int, metric: Metric, start: Start) -> Tensor:
+def kmeans(
+    points: Rows,
+    weights: Tensor,
+    k: int,
+    metric: Metric,
+    generator: torch.Generator,
+    steps: int,
+    varied: bool = False,
+) -> Tensor:
     """Centres `(*batch, k, D)` for points with weights `(*batch, n)`.
 
-    Among restarts, two in every four keep their seeds, since Lloyd's steps make restarts alike.
+    If `varied`, two in every four keep their seeds, since Lloyd's `steps` make restarts alike.
     """
-    centres = _seed(points, weights, k, metric, start.generator)
-    x = points.x.double()
+    centres = _seed(points, weights, k, metric, generator)
+    x = points.x.flatten(0, -2).double()
     clusters = torch.arange(centres.shape[:-1].numel(), device=x.device)
-    moving = (clusters // k % 4 < (2 if start.varied else 4)).view(*centres.shape[:-1], 1)
+    moving = (clusters // k % 4 < (2 if varied else 4)).view(*centres.shape[:-1], 1)
     flat_weights, ones, labels = weights.flatten(), x.new_ones(len(x), 1), None
-    for _ in range(start.lloyd_steps):
+    for _ in range(steps):
         previous, labels = labels, metric.nearest(points, centres)
         if previous is not None and labels.is_cpu and torch.equal(previous, labels):
             break
-        cluster, order = (labels.view(-1, len(x)) + clusters[::k, None]).flatten().sort(stable=True)
+        cluster, order = (
+            (labels.view(-1, weights.shape[-1]) + clusters[::k, None]).flatten().sort(stable=True)
+        )
         offsets = torch.searchsorted(cluster, clusters)
         # Weighted sums by cluster, for all problems at once and with no copy of the points.
         bags = partial(embedding_bag, order % len(x), offsets=offsets, mode="sum")

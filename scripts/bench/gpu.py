@@ -155,7 +155,7 @@ def benchmark() -> None:
         + "| --- " * 5
         + "|"
     )
-    for distance, data in [(20, "separated"), (4, "overlapping")]:
+    for distance, data in [(20, "separated"), (4, "overlapping")][: 1 if TOY else 2]:
         for case in CASES:
             graphs = (
                 {"CUDA graphs": functools.partial(ours, cuda_graph=True)}

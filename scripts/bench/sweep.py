@@ -36,8 +36,15 @@ _SHAPES = [
     (10_000, 3, 1000),
     (50_000, 16, 8),
 ]
-_FAMILIES = "Bernoulli Poisson Geometric NegativeBinomial Exponential "
-_FAMILIES += "Gamma Beta Dirichlet LogNormal Laplace Weibull VonMises"
+_PLAIN = "Bernoulli Poisson Geometric NegativeBinomial Exponential "
+_PLAIN += "Gamma Beta Dirichlet LogNormal Laplace Weibull VonMises"
+_FAMILIES = {name: {} for name in _PLAIN.split()} | {
+    "Categorical": {"n_categories": 7},
+    "Binomial": {"total_count": 20},
+    "Multinomial": {"total_count": 20},
+    "StudentT": {"n_features": 1},  # torch has no multivariate one
+    "Normal": {"n_features": 37, "covariance_type": "low_rank", "rank": 3},
+}
 
 
 def _backward(score: Callable[[], torch.Tensor]) -> Callable[[], None]:
@@ -91,10 +98,11 @@ def gaussians(n: int, d: int, k: int) -> Iterator[Race]:
 
 
 def families(n: int) -> Iterator[Race]:
-    for name in _FAMILIES.split():
+    for name, options in _FAMILIES.items():
         for dtype in _DTYPES:
-            model = te.Mixture(getattr(te, name)(n_features=5, dtype=dtype), 6)
-            x, labels = model.sample(n), (f"{n:,} x 5, K=6", f"{name} {str(dtype)[6:]}", "torch")
+            model = te.Mixture(getattr(te, name)(**{"n_features": 5, **options}, dtype=dtype), 6)
+            variant = f"{options.get('covariance_type', name)} {str(dtype)[6:]}"
+            x, labels = model.sample(n), (f"{n:,} rows, K=6", variant, "torch")
             with torch.no_grad():
                 peer = model.to_torch()
             yield (
@@ -145,6 +153,8 @@ def chains(b: int, t: int, d: int, k: int) -> Iterator[Race]:
             lambda m=model, x=x, o=options: te.em(copy.deepcopy(m), x, **o),
             lambda p=peer, a=data: copy.deepcopy(p).fit(*a),
         )
+        if b == 1:
+            yield "HMM sample", *labels, *(functools.partial(m.sample, t) for m in (model, peer))
         for name, ours, theirs in (
             ("score", model, peer.score),
             ("posterior", model.posterior, peer.predict_proba),

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -43,10 +43,10 @@ def product_peak() -> float:
     return 2 * len(a) ** 3 / min(fastest(lambda: a @ other), fastest(lambda: b @ b))
 
 
-def isolated(function: Callable[..., Any], calls: Iterable[tuple], peer: bool) -> Iterator[Any]:
+def isolated(function: Callable[..., Any], calls: Iterable[tuple], peer: bool) -> list[Any]:
     """Each call's result from a fresh process, or the exception that ended it."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-    pool = None
+    pool, results = None, []
     for arguments in calls:
         with mock.patch.dict(os.environ, environment | (_PEERS_BEST if peer else {}), clear=True):
             pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -56,6 +56,7 @@ def isolated(function: Callable[..., Any], calls: Iterable[tuple], peer: bool) -
                 worker.kill()
         if isinstance(future.exception(), BrokenProcessPool):
             pool = None
-        yield future.exception() or future.result()
+        results.append(future.exception() or future.result())
     if pool:
         pool.shutdown()
+    return results

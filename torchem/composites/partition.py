@@ -67,7 +67,15 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     # EM decides whether a given component with no nearest rows lives.
     allowance = weights.mean(-1, keepdim=True) * (centres is not None or labelled or listed)
     if centres is None and clustered:
-        centres = kmeans(sample, weights, len(clustered), metric, start)
+        centres = kmeans(
+            sample,
+            weights,
+            len(clustered),
+            metric,
+            start.generator,
+            start.lloyd_steps,
+            start.varied,
+        )
         centres = _anchored(mixture, start, centres, metric) if labelled else centres
     places = torch.tensor(clustered, device=weights.device)
 

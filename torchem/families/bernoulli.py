@@ -70,6 +70,11 @@ class Bernoulli(ExponentialFamily):
             else super().plain_density(rows)
         )
 
+    def fused_width(self, rows: Rows) -> int:
+        """A fit's rows have been checked, so `compact` mostly leaves them as they are."""
+        as_they_are = rows.memo is not None and not self.integrates(rows)
+        return -(-super().fused_width(rows) // (4 if as_they_are else 1))
+
     def compact(self, coefficients: list[Tensor], partition: Tensor) -> tuple[list[Tensor], Tensor]:
         successes, failures = coefficients
         if not all_finite(failures):
@@ -119,7 +124,7 @@ class Binomial(Bernoulli):
     """
 
     support, torch_class = "counts from 0 to total_count", torch.distributions.Binomial
-    plain_density = ExponentialFamily.plain_density
+    plain_density, fused_width = ExponentialFamily.plain_density, ExponentialFamily.fused_width
 
     def __init__(
         self, *, total_count: Any, probs: Any = None, logits: Any = None, **common: Unpack[Common]

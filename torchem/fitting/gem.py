@@ -241,10 +241,9 @@ class GEMTrainer:
                 }
             )
         inner = {name: value.detach() for name, value in encoded.inner.items()}
-        mean, summary = online.step(inner, only=closed), online.running
+        (mean, n), summary = online.absorb(inner, None, closed), online.running
         assert summary is not None
         if network.is_bare and not others:
-            n = self.model.read_batch(inner).weights().sum()
             return Terms(mean * n, n, {}), encoded
         with torch.enable_grad():
             terms = network.terms(encoded)

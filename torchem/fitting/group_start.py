@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import grouped
 from ..data import Data, Rows
+from ..kmeans import Metric, kmeans
 from ..model import Model
+from ..numerics import finite
 from ..parameters import Slot
 from ..statistics import add_up, completed, scaled
 from .loop import iterate
@@ -23,40 +24,8 @@ _TRIALS, _LLOYD_STEPS = 3, 4
 _ITERATIONS = 10
 
 
-def _kmeans(points: Tensor, real: Tensor, k: int, generator: torch.Generator) -> Tensor:
-    """Centres `(G, k, D)` for padded points `(G, n, D)`: the best of a few runs of k-means++."""
-    uniforms = torch.rand(k, len(points), _TRIALS, 2, generator=generator, device="cpu").to(points)
-    x, weight, each = (
-        points.mT.unsqueeze(1).contiguous(),
-        real.unsqueeze(1).to(points),
-        torch.arange(len(points), device=real.device),
-    )
-
-    squares = x.square().sum(-2, True)
-
-    def distances(centres: Tensor) -> Tensor:
-        return (centres.square().sum(-1, True) - 2 * centres @ x + squares).clamp_min_(0)
-
-    chosen, nearest = [], None  # type: list[Tensor], Any
-    for uniform in uniforms:
-        mass = (weight if nearest is None else weight * nearest).expand(-1, _TRIALS, -1).cumsum(-1)
-        picks = torch.searchsorted(mass, uniform * mass[..., -1:]).clamp_max(x.shape[-1] - 1)
-        trial = distances(points[each[:, None, None], picks])
-        trial = trial if nearest is None else trial.minimum(nearest.unsqueeze(-2))
-        better = (trial * weight.unsqueeze(-2)).sum(-1).argmin(-1, True) * (nearest is not None)
-        chosen.append(points[each[:, None, None], picks.gather(-1, better)])
-        nearest = trial.take_along_dim(better.unsqueeze(-1), -2).squeeze(-2)
-    centres = torch.cat(chosen, -2)
-    for _ in range(_LLOYD_STEPS):
-        far = distances(centres)
-        nearest = far.amin(-2)
-        members = (far <= nearest.unsqueeze(-2)) * weight.unsqueeze(-2)
-        centres = (members @ x.mT / members.sum(-1, True)).where(members.sum(-1, True) > 0, centres)
-    return centres[each, (nearest * weight).sum(-1).argmin(-1)]
-
-
 def _labelled(model: Any, data: Data, generator: torch.Generator) -> list[Rows]:
-    """A few rows of each group, each with its nearest centre as its label."""
+    """A few rows of each group, labelled by the best of a few runs of k-means."""
     n_groups, k = model.batch_shape.numel(), model.n_labels
     most = max(_FEWEST_ROWS, _ROWS_PER_COMPONENT * k)
     rows = data.spaced(4 * most * n_groups)
@@ -65,10 +34,12 @@ def _labelled(model: Any, data: Data, generator: torch.Generator) -> list[Rows]:
     # In each group's own units.
     weight = tiles.real.unsqueeze(-1) / tiles.real.sum(1).view(-1, 1, 1).clamp_min(1)
     points = points - (points * weight).sum(1, True)
-    points = (
-        (points * (points.square() * weight).sum(1, True).rsqrt()).nan_to_num(0.0, 0.0, 0.0).float()
-    )
-    labels = torch.cdist(points, _kmeans(points, tiles.real, k, generator)).argmin(-1)
+    metric = Metric(finite((points.square() * weight).sum(1, True).rsqrt()))
+    own, weights = Rows(points), tiles.real.double().expand(_TRIALS, -1, -1)
+    closeness, labels = metric.closeness(
+        own, kmeans(own, weights, k, metric, generator, _LLOYD_STEPS)
+    ).max(-2)
+    labels = labels.take_along_dim((closeness * weights).sum(-1, True).argmax(0, True), 0)[0]
     return [rows[tiles.index[tiles.real]].but(labels=labels[tiles.real].double(), memo={})]
 
 

@@ -99,8 +99,6 @@ class OnlineEM(nn.Module):
         """The batches that a device skipped, for NaN or probability 0. On the host they raise."""
         return int(self.skipped)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def step(
         self,
         batch: Any,
@@ -114,7 +112,15 @@ class OnlineEM(nn.Module):
         The keywords are those of the forward pass. A class that `labels` leaves out keeps its
         values and their memory, and the classes' weights then average over all the batches.
         """
-        model, batch, t = self.model, with_aligned(batch, **aligned), self.n_steps + 1
+        return self.absorb(with_aligned(batch, **aligned), fields, only)[0]
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def absorb(
+        self, batch: Any, fields: Fields, only: Container[Slot] | None
+    ) -> tuple[Tensor, Tensor]:
+        """`step`, which also returns the weight of this rank's rows."""
+        model, t = self.model, self.n_steps + 1
         if (has_priors := model.has_priors) and self.n_rows is None:
             raise ValueError("A prior counts once for all the data: pass n_rows= to the trainer.")
         rate = self._rate(t)
@@ -128,7 +134,7 @@ class OnlineEM(nn.Module):
             if model.device.type == "cpu" and not fresh.usable():
                 source, home = self._source(batch, fields), (model.dtype, model.device)
                 refuse_impossible_rows(model, Dataset(source, model, home, Plan(), False))
-        fresh = self.ranks.total(fresh)
+        own, fresh = fresh.n, self.ranks.total(fresh)
         earlier, usable = self._earlier(fresh, rows), fresh.usable() & (fresh.n > 0)
         running = self._blend(earlier, fresh, rate, rows.labels is not None)
         if self.revive and isinstance(model, Mixture) and rows.labels is None:
@@ -138,7 +144,7 @@ class OnlineEM(nn.Module):
         whole = running * (self.n_rows / running.n) if has_priors and self.n_rows else running
         model.m_step(whole, only=only)
         self.running, self.n_steps = running, t
-        return fresh.log_likelihood / fresh.n
+        return fresh.log_likelihood / fresh.n, own
 
     def _rate(self, t: int, head_start: int | None = None) -> float:
         self.head_start = self.head_start if head_start is None else head_start

@@ -1,0 +1,60 @@
+"""Large samples, which NumPy draws on several threads and a kernel colours."""
+
+import pytest
+import torch
+from scipy import stats
+from test_kernels import specimen
+from torch.testing import assert_close
+from zoo import COVARIANCE_TYPES
+
+import torchem as te
+from torchem.draws import draw, log_gamma_draws
+from torchem.kernels.cpu.sampling import count_below
+from torchem.special import log_factorial
+
+
+@pytest.mark.parametrize(
+    ("kind", "law"), [("normal", "norm"), ("uniform", "uniform"), ("exponential", "expon")]
+)
+def test_standard_values_follow_their_law_and_never_repeat(kind, law):
+    values = draw(kind, (100_001,), torch.float64, torch.device("cpu"), None)
+    assert stats.kstest(values, law).pvalue > 0.01 and len(values.unique()) == len(values)
+
+
+def test_gamma_draws_at_any_shape():
+    shapes = torch.tensor([1e-3, 0.5, 40.0], dtype=torch.float64)
+    for shape, logs in zip(shapes, log_gamma_draws(shapes.expand(20_000, -1), None).T):
+        assert stats.kstest(logs, stats.loggamma(shape.item()).cdf).pvalue > 0.01
+
+
+def test_a_seed_gives_the_same_draws_on_any_threads(two_threads):
+    model = te.GaussianMixture(3, 2, dtype=torch.float64)
+    state, both = torch.get_rng_state(), model.sample(100_000, seed=1)
+    torch.set_num_threads(1)
+    assert torch.equal(model.sample(100_000, seed=1), both)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(model.sample(100_000), model.sample(100_000))
+
+
+@pytest.mark.parametrize("kind", COVARIANCE_TYPES)
+def test_each_component_gets_its_own_mean_and_covariance(kind):
+    normal = specimen(1, 3, 4, 5, kind, torch.float64, batch=(2,))[0].components
+    x, expected = normal.sample(30_000), normal.to_torch()
+    assert_close(x.mean(0), normal.mean, atol=0.05, rtol=0)
+    assert_close(x.var(0), expected.variance, atol=0, rtol=0.05)
+    assert (expected.log_prob(x).mean(0) + expected.entropy()).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("k", [1, 2, 7, 1000])
+def test_choices_equal_torch_and_pass_over_zeros(k):
+    steps = (torch.rand(k).double() * (torch.arange(k) % 3 != 1)).cumsum(0)
+    steps = steps / steps[-1]
+    values = torch.cat([torch.rand(3000).double(), steps[steps < 1]])
+    assert torch.equal(count_below(steps, values), torch.searchsorted(steps, values, right=True))
+
+
+def test_looked_up_factorials():
+    counts = torch.randint(500, (3000, 4))
+    assert_close(
+        log_factorial(counts.float()), (counts + 1.0).double().lgamma(), atol=0, rtol=1e-15
+    )
