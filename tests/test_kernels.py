@@ -15,7 +15,7 @@ from zoo import COVARIANCE_TYPES, textbook, values
 import torchem as te
 from torchem.kernels import threads
 from torchem.kernels.cpu import simd
-from torchem.statistics import Moments, tensors_of
+from torchem.statistics import Bordered, Moments, tensors_of
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Rows, columns, components, and the distance between means.
@@ -103,7 +103,16 @@ ON_THE_HOST = {
     "laplace": lambda d: te.Laplace(n_features=d),
     "weibull": lambda d: te.Weibull(n_features=d),
     "log-normal": lambda d: te.LogNormal(n_features=d),
+    "student": lambda d: te.StudentT(n_features=d),
+    "student-tied": lambda d: te.StudentT(n_features=d, covariance_type="tied_spherical"),
+    "student-factors": lambda d: te.StudentT(n_features=d, covariance_type="low_rank", rank=2),
+    "factors": lambda d: te.Normal(n_features=d, covariance_type="low_rank", rank=1),
 }
+
+
+def about_one(sums):
+    parts = (sums.inputs, sums.outputs) if isinstance(sums, Bordered) else (sums,)
+    return sums.about(*(torch.ones_like(part.origin) for part in parts))
 
 
 @pytest.mark.parametrize("family", LINEAR | ON_THE_HOST)
@@ -120,7 +129,7 @@ def test_other_families_scores_and_statistics(case, family):
     for one, rows, name in ((model, x, backend), (oracle.double(), x.double(), "torch")):
         scores = one(rows, sample_weight=weight, backend=name)
         sums = one.e_step(rows, sample_weight=weight, backend=name).sums
-        sums = tree_map_only(Moments, lambda m: m.about(torch.ones_like(m.origin)), sums)
+        sums = tree_map_only((Moments, Bordered), about_one, sums)
         by_values = torch.autograd.grad(scores.sum(), list(one.components.parameters()))
         found.append([scores, one.posterior(rows, backend=name), *tensors_of(sums), *by_values])
     for ours, theirs in zip(*found):
@@ -214,6 +223,14 @@ def test_the_expanded_torch_path_equals_the_centred_one(kind, device):
     assert_close(model(x, backend="torch"), model(x.double(), backend="torch"))
     found, expected = (model.e_step(rows, backend="torch").sums[1] for rows in (x, x.double()))
     assert_close(found.about(expected.origin).second, expected.second, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("family", [te.Normal, te.StudentT, te.Exponential])
+def test_a_float32_total_resolves_small_gains_in_any_units(family):
+    x, model = 1e9 * torch.rand(200_000, 4), te.Mixture(family(n_features=4), 2)
+    te.em(model, x[:500], accelerate=False, max_iter=0)
+    found, expected = (model.e_step(x, backend=name).log_likelihood for name in ("numba", "torch"))
+    assert abs(found - expected) < 0.05  # the offsets' rounding alone is up to 0.8
 
 
 def test_rows_that_overflow_float32_take_the_torch_path():

@@ -37,8 +37,8 @@ def measure(ours: bool, case: Case, data: str) -> tuple[float, float]:
 
 def report() -> None:
     rows = [(case, data) for case in CASES for data in datasets.KINDS]
-    ours = list(isolated(measure, [(True, *row) for row in rows], peer=False))
-    theirs = list(isolated(measure, [(False, *row) for row in rows], peer=True))
+    ours = isolated(measure, [(True, *row) for row in rows], peer=False)
+    theirs = isolated(measure, [(False, *row) for row in rows], peer=True)
     print("| Case | Data | torchem | MixtureSameFamily | Ratio | Target | Log-likelihoods |")
     print("| --- " * 7 + "|")
     for (case, data), (a, score), (b, their_score) in zip(rows, ours, theirs):

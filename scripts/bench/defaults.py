@@ -48,9 +48,7 @@ def _fit(x: np.ndarray, k: int, kind: str, seed: int, peer: dict | None) -> tupl
 
 def _fits(calls: list[tuple], peer: dict | None) -> list[tuple[float, Any]]:
     """The first call is made twice, so that loading code is not timed."""
-    return list(isolated(_fit, [(*call, peer) for call in [calls[0], *calls]], peer is not None))[
-        1:
-    ]
+    return isolated(_fit, [(*call, peer) for call in [calls[0], *calls]], peer is not None)[1:]
 
 
 def _real_sets() -> Iterator[tuple[str, np.ndarray, int, str, float | None]]:

@@ -62,16 +62,14 @@ def report_families() -> None:
     print("| Family, x 16, K=4 | Peak beyond 2M rows | Beyond 8M rows |\n| --- | --- | --- |")
     for family in ("Bernoulli", "Gamma", "StudentT", "Normal"):
         calls = [(family, n) for n in (2_000_000, 8_000_000)]
-        small, large = (next(isolated(_family_megabytes, [call], False)) for call in calls)
+        small, large = (isolated(_family_megabytes, [call], False)[0] for call in calls)
         print(f"| {family} | {small:.0f} MB | {large:.0f} MB |")
 
 
 def report() -> None:
     with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=cache):
         for name in ("compiles for", "with a warm disk cache, loads for"):
-            print(
-                f"A first large fit {name} {next(isolated(_first_fit_overhead, [()], False)):.1f} s"
-            )
+            print(f"A first large fit {name} {isolated(_first_fit_overhead, [()], False)[0]:.1f} s")
     print("\n| Case | Peak beyond the data |\n| --- | --- |")
     for case in [*CASES[:-1], Case(50_000_000, 16, 32, "full", 0)]:
         (peak,) = isolated(_peak_megabytes, [(case,)], False)

@@ -62,6 +62,10 @@ class Structure:
         """The diagonal of the inverse."""
         return (-2 * raw).exp()
 
+    def whitening(self, raw: Tensor) -> tuple[Tensor, Tensor]:
+        """The kernels' whitener, after the logs of its diagonal's reciprocals."""
+        return self.constraint.log_scales(raw), self.constraint.whitener(raw)
+
     def from_variances(self, variances: Tensor, generator: torch.Generator) -> Tensor:
         """The raw values of a start with about this diagonal."""
         return self.constraint.to_raw(self.over_columns(variances))
@@ -252,7 +256,7 @@ class OneByOne(Structure):
 
 
 class LowRank(Structure):
-    """A few factors and a variance for each column. Only `to_value` forms a D by D matrix."""
+    """A few factors and a variance for each column. Many columns never form a D by D matrix."""
 
     constraint = Factors()
     ndim = 2
@@ -268,6 +272,13 @@ class LowRank(Structure):
 
     def log_marginal_scales(self, raw: Tensor) -> Tensor:
         return ((2 * raw[..., 0]).exp() + raw[..., 1:].square().sum(-1)).log() / 2
+
+    def whitening(self, raw: Tensor) -> tuple[Tensor, Tensor]:
+        precisions = (-raw[..., :1]).exp()
+        unitless, identity = raw[..., 1:] * precisions, torch.eye(raw.shape[-2], device=raw.device)
+        factor = torch.linalg.cholesky_ex(unitless @ unitless.mT + identity).L
+        log_scales = raw[..., 0] + factor.diagonal(dim1=-2, dim2=-1).log()
+        return log_scales, invert_lower(factor) * precisions.mT
 
     def _posterior(self, unitless: Tensor) -> Tensor:
         """The inverse of the Cholesky factor of the factors' posterior precision."""

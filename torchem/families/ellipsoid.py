@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,16 +10,18 @@ from torch import Tensor
 
 from ..data import Rows
 from ..draws import draw
-from ..kernels import Fused, Gaussians, plain, select
+from ..kernels import Fused, Gaussians, plain, select, select_host
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family, average
 from .covariance import LowRank, Scatter
 from .gaps import Gaps
-from .surveys import Survey
+from .surveys import Survey, factor_sums
 
 __all__ = ["Ellipsoid", "Measured"]
+
+_MOST_DENSE = 128
 
 
 class Measured(NamedTuple):
@@ -129,15 +132,20 @@ class Ellipsoid(Family):
     def _is_plain(self, rows: Rows) -> bool:
         """Whether the kernels' contractions serve."""
         constant = isinstance(self.location, Slot) and isinstance(self.scatter, Slot)
-        return constant and not isinstance(self.structure, LowRank) and not self._has_gaps(rows)
+        if self.structure.rank:  # a kernel on the whole matrix, where that is faster
+            constant = (
+                constant
+                and self.n_features <= _MOST_DENSE
+                and select_host(rows.x, self.batch_shape.numel(), rows.plan) is not None
+            )
+        return constant and not self._has_gaps(rows)
 
     def gaussians(self, log_weights: Tensor | None = None) -> Gaussians:
         """The kernels' view: the last batch axis is K, or a new one if there is none."""
-        constraint, d = self.structure.constraint, self.n_features
-        mean, raw = self.location.read(), self.scatter.read()
+        mean, raw, d = self.location.read(), self.scatter.read(), self.n_features
         if not self.batch_shape:
             mean, raw = mean[None], raw[None]
-        log_scales, whitener = constraint.log_scales(raw), constraint.whitener(raw)
+        log_scales, whitener = self.structure.whitening(raw)
         if whitener.shape[-1] != d:
             log_scales, whitener = (t.expand(*t.shape[:-1], d) for t in (log_scales, whitener))
         offset = torch.rsub(log_scales.sum(-1), -0.5 * d * math.log(2 * math.pi))
@@ -160,15 +168,21 @@ class Ellipsoid(Family):
         )
         return scores if self.batch_shape else scores[0]
 
-    def _moments(self, rows: Rows, weights: Tensor) -> Moments:
-        if not self.batch_shape:
-            weights = weights[None]
+    def from_moments(self, moments: Moments, count: Tensor) -> Moments | Bordered:
+        """The M-step's sums, from a kernel's moments of rows whose shares add up to `count`."""
+        if not self.structure.rank:
+            return moments
+        return factor_sums(self.scatter.read(), moments.about(self.location.read()), count)
+
+    def _moments(self, rows: Rows, weights: Tensor, shares: Tensor) -> Moments | Bordered:
+        alike, weights = weights is shares, weights if self.batch_shape else weights[None]
         if backend := self._backend(rows):
             moments = Fused(backend, rows.x, self.gaussians()).sums(weights, rows.plan)
         else:
             origin = self.location.read().view(*weights.shape[:-1], -1)
             moments = plain.moments(rows.x, weights, origin, self.structure.full)
-        return moments if self.batch_shape else moments.map(lambda part: part[0])
+        moments = moments if self.batch_shape else moments.map(lambda part: part[0])
+        return self.from_moments(moments, moments.count if alike else shares.sum(-1))
 
     def width(self, rows: Rows) -> int:
         k, d = self.batch_shape.numel(), self.n_features
@@ -209,7 +223,7 @@ class Ellipsoid(Family):
                 * self._scores(rows, Gaussians(mean, whitener, torch.zeros_like(offset))).double()
             )
             log_det = -2 * offset.reshape(*self.batch_shape, 1) - d * math.log(2 * math.pi)
-            return Measured(distance, log_det, d, lambda weights, _: self._moments(rows, weights))
+            return Measured(distance, log_det, d, partial(self._moments, rows))
         survey, centre, gaps = self._survey(rows)
 
         def collect(weights: Tensor, shares: Tensor) -> Any:

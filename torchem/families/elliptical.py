@@ -270,13 +270,13 @@ class Elliptical(Ellipsoid):
 
     def _unweighted_sums(self, rows: Rows, shares: Tensor) -> Any:
         if self._is_plain(rows):
-            return self._moments(rows, shares)
+            return self._moments(rows, shares, shares)
         return self.measure(rows).collect(shares, shares)
 
     def _rough_guess(self, rows: Rows, shares: Tensor, start: Start) -> None:
         """An origin near the rows, and variances to fill gaps and to find factors with."""
         x, request = rows.x.double(), start.request
-        if self._is_plain(rows):
+        if self._is_plain(rows) and not self.structure.rank:
             if self.location in request.slots:
                 means = (shares @ x) / (count := shares.sum(-1, True))
                 self.location.write(

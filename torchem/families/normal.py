@@ -63,7 +63,12 @@ class Normal(Elliptical):
 
     def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         backend = self._backend(rows)
-        return backend and Fused(backend, rows.x, self.gaussians(log_weights))
+        return backend and Fused(
+            backend,
+            rows.x,
+            self.gaussians(log_weights),
+            unpack=lambda moments: self.from_moments(moments, moments.count),
+        )
 
     def compiled_log_sum(self, rows: Rows, log_weights: Callable[[], Tensor]) -> Tensor | None:
         backend = select_operator(rows.x, self.batch_shape.numel(), rows.plan)
@@ -76,7 +81,9 @@ class Normal(Elliptical):
 
     def examine(self, rows: Rows) -> tuple[Tensor, Collect]:
         if self._is_plain(rows):
-            return self._scores(rows, self.gaussians()), lambda shares: self._moments(rows, shares)
+            return self._scores(rows, self.gaussians()), lambda shares: self._moments(
+                rows, shares, shares
+            )
         distance, log_det, size, collect = self.measure(rows)
         scores = -0.5 * (distance + (log_det + size * math.log(2 * math.pi)))
         return scores, lambda shares: collect(shares, shares)
@@ -103,9 +110,12 @@ class Normal(Elliptical):
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
-        noise, full = self.standard_noise(index, generator), self.structure.full
+        noise, full = (
+            self.standard_noise(index, generator),
+            self.structure.full or self.structure.rank,
+        )
         sampler, few = select_sampler(noise), not full or self.n_features <= _MOST_COLOURED
-        if sampler and few and not self.predictors() and not self.structure.rank:
+        if sampler and few and not self.predictors():
             mean, whitener, _ = self.gaussians()
             factors = invert_lower(whitener) if full else 1 / whitener.unsqueeze(-1)
             return sampler.colour(noise, index, mean.flatten(0, -2), factors.flatten(0, -3))

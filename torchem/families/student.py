@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 from ..data import Rows
 from ..draws import log_gamma_draws
 from ..hooks import Collect, Request
+from ..kernels import Fused, Students, Tempered
 from ..parameters import Positive, Slot
 from ..special import beta_tails, digamma_gap, inverse_digamma_gap, log_rising_ratio
 from .arguments import Argument, Common, Reading
@@ -20,6 +21,16 @@ __all__ = ["StudentT"]
 
 # Beyond the second, a t is a normal to rounding.
 _LOG_DF = (math.log(1e-3), math.log(1e12))
+
+
+def _beyond_normal(df: Tensor, size: Tensor | int) -> Tensor:
+    """What the log of the normalising constant adds to a normal's."""
+    return log_rising_ratio(df / 2, size / 2 + 0 * df)
+
+
+def _gap_offset(df: Tensor, size: Tensor | int) -> Tensor:
+    """The part of E[g - 1 - log g], for a row's gamma variable g, that no distance changes."""
+    return digamma_gap((df + size) / 2) - (size / df).log1p()
 
 
 class StudentT(Elliptical):
@@ -74,18 +85,11 @@ class StudentT(Elliptical):
         distance, log_det, size, collect = self.measure(rows)
         df = self._freedom(rows.given)
         half, log_excess = (df + size) / 2, (distance / df).log1p()
-        constant = (
-            log_rising_ratio(df / 2, size / 2 + 0 * df)
-            - (log_det + size * math.log(2 * math.pi)) / 2
-        )
+        constant = _beyond_normal(df, size) - (log_det + size * math.log(2 * math.pi)) / 2
 
         def sums(shares: Tensor) -> Any:
             precision = (df + size) / (df + distance)
-            gap = (
-                (size - distance) / (df + distance)
-                + log_excess
-                + (digamma_gap(half) - (size / df).log1p())
-            )
+            gap = (size - distance) / (df + distance) + log_excess + _gap_offset(df, size)
             return collect(shares * precision, shares), shares.sum(-1), (shares * gap).sum(-1)
 
         return torch.addcmul(constant, half, log_excess, value=-1), sums
@@ -95,6 +99,28 @@ class StudentT(Elliptical):
 
     def statistics(self, rows: Rows, shares: Tensor) -> Any:
         return self.examine(rows)[1](shares)
+
+    def _tempers(self, rows: Rows) -> bool:
+        return rows.x.is_cpu and rows.plan.backend != "triton" and not self.predictors()
+
+    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
+        if not (self._tempers(rows) and (backend := self._backend(rows))):
+            return None
+        (mean, whitener, offset), df, d = (
+            self.gaussians(log_weights),
+            self.slots["df"]()[..., 0],
+            self.n_features,
+        )
+
+        def sums(found: Tempered) -> Any:
+            gap = found.excess + found.count * _gap_offset(df, d)
+            return self.from_moments(found.moments, found.count), found.count, gap
+
+        students = Students(mean, whitener, offset + _beyond_normal(df, d), df)
+        return Fused(backend, rows.x, students, unpack=sums)
+
+    def fused_width(self, rows: Rows) -> int:
+        return 0 if self._tempers(rows) else self.width(rows)
 
     def width(self, rows: Rows) -> int:
         return max(super().width(rows), -(-self.batch_shape.numel() // 2))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..statistics import Bordered, Moments
 from .gaps import Gaps
 
-__all__ = ["Survey", "of_diagonal", "of_factors", "of_row_whiteners", "of_whitener"]
+__all__ = ["Survey", "factor_sums", "of_diagonal", "of_factors", "of_row_whiteners", "of_whitener"]
 
 # Larger blocks are inverted by LAPACK, one at a time.
 _LARGEST_SWEPT = 12
@@ -139,21 +139,28 @@ def of_row_whiteners(whiteners: Tensor, z: Tensor, gaps: Gaps | None) -> Survey:
     return Survey((whiteners * filled.mT).sum(-1).square().sum(-1), log_det, filled[..., 0].mT)
 
 
+def _factor_posterior(unitless: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-determinant of the factors' precision, their variance, and their means given y."""
+    identity = torch.eye(unitless.shape[-1], dtype=y.dtype, device=y.device)
+    factor = torch.linalg.cholesky_ex(unitless.mT @ unitless + identity).L
+    variance = torch.cholesky_inverse(factor)
+    return (
+        2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1),
+        variance,
+        variance @ (unitless.mT @ y),
+    )
+
+
 def of_factors(raw: Tensor, z: Tensor, gaps: Gaps | None) -> Survey:
     """Through the factors' posterior, so that nothing is D by D. `raw` is that of `Factors`."""
     scales, loadings = raw[..., :1].exp(), raw[..., 1:]
     unitless, y, rank = loadings / scales, z / scales, loadings.shape[-1]
-    identity = torch.eye(rank, dtype=z.dtype, device=z.device)
     if gaps is None:
-        factor = torch.linalg.cholesky_ex(unitless.mT @ unitless + identity).L
-        log_det = 2 * (
-            raw[..., 0].sum(-1) + factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        ).unsqueeze(-1)
-        variance = torch.cholesky_inverse(factor)
-        means = variance @ (unitless.mT @ y)
-        residual, filled = y - unitless @ means, z
+        log_det, variance, means = _factor_posterior(unitless, y)
+        log_det = (log_det + 2 * raw[..., 0].sum(-1)).unsqueeze(-1)
+        residual, filled = (unitless @ means).sub_(y), z
     else:
-        seen = (~gaps.mask).double()
+        seen, identity = (~gaps.mask).double(), torch.eye(rank, dtype=z.dtype, device=z.device)
         products = (unitless[..., None] * unitless[..., None, :]).flatten(-2)
         variance, log_det = _invert(
             (products.mT @ seen).unflatten(-2, (rank, rank)) + identity[..., None]
@@ -175,3 +182,17 @@ def of_factors(raw: Tensor, z: Tensor, gaps: Gaps | None) -> Survey:
         return Bordered(inputs, outputs, cross + unseen)
 
     return Survey(residual.square().sum(-2) + means.square().sum(-2), log_det, filled, finish)
+
+
+def factor_sums(raw: Tensor, moments: Moments, count: Tensor) -> Bordered:
+    """What `of_factors` collects, from full moments about the mean: the factors are linear in x."""
+    units = torch.eye(raw.shape[-2], dtype=raw.dtype, device=raw.device)
+    variance, slopes = _factor_posterior(
+        raw[..., 1:] / raw[..., :1].exp(), units / raw[..., :1].exp()
+    )[1:]
+    first, cross = (slopes @ moments.first.unsqueeze(-1)).squeeze(-1), moments.second @ slopes.mT
+    second = slopes @ cross + variance * count[..., None, None]
+    inputs = Moments(torch.zeros_like(first), moments.count, first, second)
+    return Bordered(
+        inputs, Moments(moments.origin, moments.count, moments.first, moments.squares), cross
+    )

@@ -6,7 +6,7 @@ from .dispatch import Plan, is_traced, select, select_host, select_operator, sel
 from .fused import Fused, FusedLinear
 from .heads import head_scores
 from .products import times_rows
-from .scorers import Gaussians, Gumbels, Laplaces, Linear, Standard, Table
+from .scorers import Gaussians, Gumbels, Laplaces, Linear, Standard, Students, Table, Tempered
 from .threads import over_rows
 
 __all__ = [
@@ -20,7 +20,9 @@ __all__ = [
     "Linear",
     "Plan",
     "Standard",
+    "Students",
     "Table",
+    "Tempered",
     "chains",
     "chunk_size",
     "head_scores",

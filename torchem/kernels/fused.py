@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from ..numerics import all_finite, log_sum_exp, may_hold, normalize, weighted_total
-from ..statistics import Moments
 from . import plain
 from .chunks import chunk_size
 from .dispatch import Plan
-from .scorers import Gaussians, Linear, Scorer, Standard
+from .scorers import Gaussians, Linear, Scorer, Standard, Students
 
 __all__ = ["Fused", "FusedLinear", "fisher_gradients", "result_of"]
 
@@ -38,7 +37,7 @@ def _overflowed(result: Tensor) -> bool:
 
 def _plain_chunk_size(x: Tensor, scorer: Scorer) -> int:
     k = scorer.offset.numel()
-    if isinstance(scorer, Gaussians):
+    if isinstance(scorer, Gaussians | Students):
         return chunk_size(x, plain.width(x, k, scorer.full))
     return chunk_size(x, k + x.shape[1] if isinstance(scorer, Linear) else k * x.shape[1])
 
@@ -51,15 +50,19 @@ def fisher_gradients(
     if isinstance(scorer, Standard):
         whitener = scorer.whitener
         return None, -whitener * moments.first, moments.second / whitener, moments.count
-    if not isinstance(scorer, Gaussians):
+    if not isinstance(scorer, Gaussians | Students):
         return None, moments.first, moments.count
+    others = [moments.count]
+    if isinstance(scorer, Students):
+        others.append((moments.count * x.shape[1] / scorer.df - moments.excess) / 2)
+        moments = moments.moments
     whitener, first = scorer.whitener, moments.first
     if scorer.full:
         by_mean = (whitener.mT @ (whitener @ first[..., None]))[..., 0]
         by_whitener = -(whitener @ moments.second)
     else:
         by_mean, by_whitener = whitener * whitener * first, -whitener * moments.second
-    return x_gradient, by_mean, by_whitener.sum_to_size(whitener.shape), moments.count
+    return x_gradient, by_mean, by_whitener.sum_to_size(whitener.shape), *others
 
 
 def _recomputed_gradients(
@@ -109,7 +112,11 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs, needed, kind = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kind
-        suits = ctx.by_kernel and ctx.name == "log_sum" and (kind is Gaussians or not needed[0])
+        suits = (
+            ctx.by_kernel
+            and ctx.name == "log_sum"
+            and (kind in (Gaussians, Students) or not needed[0])
+        )
         if suits and not torch.is_grad_enabled():
             found = fisher_gradients(ctx.backend, inputs[0], kind(*inputs[1:]), upstream, needed[0])
         else:
@@ -131,7 +138,7 @@ class Fused:
     x: Tensor
     scorer: Scorer
     base: Tensor | None = None
-    unpack: Callable[[Moments], Any] = lambda moments: moments
+    unpack: Callable[[Any], Any] = lambda moments: moments
     ends: Tensor | None = None
 
     def _call(self, name: str) -> Tensor:
@@ -176,7 +183,7 @@ class Fused:
         """The family's sums under given weights `(*batch, K, n)`."""
         return self.unpack(self._statistics(plan, "shares", shares)[1])
 
-    def _statistics(self, plan: Plan, name: str, weights: Tensor | None) -> tuple[Tensor, Moments]:
+    def _statistics(self, plan: Plan, name: str, weights: Tensor | None) -> tuple[Tensor, Any]:
         """Weights of any scale, brought into float32's range and back."""
         run = partial(self.backend.statistics, self.x, self.scorer, plan)
         run = run if self.ends is None else partial(run, ends=self.ends)

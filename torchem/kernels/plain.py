@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..statistics import Moments
-from .scorers import Linear, Scorer, Standard, Table
+from .scorers import Gaussians, Linear, Scorer, Standard, Students, Table
 
 __all__ = ["moments", "scores", "width"]
 
@@ -49,7 +49,13 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
         return scorer.coefficients @ x.double().T + scorer.offset.unsqueeze(-1)
     if isinstance(scorer, Table):
         return scorer.cells[..., x.long()].sum(-1) + scorer.offset.unsqueeze(-1)
-    mean, whitener, offset = scorer
+    mean, whitener, offset = scorer[:3]
+    if isinstance(scorer, Students):
+        distance, df = (
+            -2 * scores(x, Gaussians(mean, whitener, torch.zeros_like(offset))),
+            scorer.df.unsqueeze(-1),
+        )
+        return offset.unsqueeze(-1) - (df + x.shape[1]) / 2 * (distance / df).log1p()
     if isinstance(scorer, Standard):
         terms = scorer.f(_differences(x, mean) * whitener.unsqueeze(-1))
         return terms.sum(-2) + offset.unsqueeze(-1)

@@ -1,10 +1,23 @@
 """The parameters that the kernels take."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-__all__ = ["Gaussians", "Gumbels", "Laplaces", "Linear", "Scorer", "Standard", "Table"]
+from ..statistics import Moments
+
+__all__ = [
+    "Gaussians",
+    "Gumbels",
+    "Laplaces",
+    "Linear",
+    "Scorer",
+    "Standard",
+    "Students",
+    "Table",
+    "Tempered",
+]
 
 
 class Gaussians(NamedTuple):
@@ -21,6 +34,37 @@ class Gaussians(NamedTuple):
     @property
     def full(self) -> bool:
         return self.whitener.ndim > self.mean.ndim
+
+
+class Students(NamedTuple):
+    """As `Gaussians`, with `-(df + D) log(1 + distance / df) / 2` in place of `-distance / 2`.
+
+    `df` is `(*batch, K)`. Only the host has these kernels, whose sums are `Tempered`.
+    """
+
+    mean: Tensor
+    whitener: Tensor
+    offset: Tensor
+    df: Tensor
+
+    @property
+    def full(self) -> bool:
+        return self.whitener.ndim > self.mean.ndim
+
+
+@dataclass
+class Tempered:
+    """Moments whose weights are the shares times u = (df + D) / (df + distance).
+
+    `count` sums the shares, and `excess` the shares times u - 1 + log(1 + distance / df).
+    """
+
+    moments: Moments
+    count: Tensor
+    excess: Tensor
+
+    def __mul__(self, factor: Tensor) -> "Tempered":
+        return Tempered(self.moments * factor, self.count * factor, self.excess * factor)
 
 
 class Linear(NamedTuple):
@@ -72,4 +116,4 @@ class Table(NamedTuple):
     offset: Tensor
 
 
-Scorer = Gaussians | Linear | Standard | Table
+Scorer = Gaussians | Students | Linear | Standard | Table

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...numerics import all_finite
+from ...numerics import all_finite, finite
 from ...statistics import Moments
 from ..dispatch import Plan
-from ..scorers import Gaussians, Gumbels, Laplaces, Linear, Scorer, Table
+from ..scorers import Gaussians, Gumbels, Laplaces, Linear, Scorer, Students, Table, Tempered
 from ..threads import over_rows
 from . import passes
 from .affine import project, weighted_sums
@@ -57,7 +57,11 @@ def _buffer(size: int, dtype: torch.dtype) -> np.ndarray:
 
 def _kind(scorer: Scorer) -> tuple[bool | None, int | None]:
     """The passes' `full` and `form`."""
-    return (scorer.full, None) if isinstance(scorer, Gaussians) else (None, _FORMS[type(scorer)])
+    return (
+        (scorer.full, None)
+        if isinstance(scorer, Gaussians | Students)
+        else (None, _FORMS[type(scorer)])
+    )
 
 
 def _line(k: int, itemsize: int) -> int:
@@ -68,11 +72,13 @@ def _line(k: int, itemsize: int) -> int:
 def _describe(x: Tensor, scorer: Scorer) -> tuple[Any, ...]:
     """The arguments that both passes start with."""
     # Coefficients and tables go where the mean does, and have no whitener.
-    mean, whitener, offset = scorer[0], scorer[-2], scorer.offset
+    mean, whitener, offset, tails = scorer[0], scorer[len(scorer) > 2], scorer.offset, None
     (n, d), k = x.shape, offset.shape[-1]
     models = offset.numel() // k
     model_stride = whitener.numel() // models
     whitener_stride = model_stride // k if whitener.shape[mean.ndim - 2] == k else 0
+    if isinstance(scorer, Students):
+        tails, offset = torch.stack([scorer.df, offset], -1), torch.zeros_like(offset)
     if isinstance(scorer, Table):
         whitener, whitener_stride, model_stride = offset, _line(k, x.element_size()), 0
         padding = 0, whitener_stride - k, 0, -(-WIDE_BYTES // 4 // whitener_stride)
@@ -80,7 +86,7 @@ def _describe(x: Tensor, scorer: Scorer) -> tuple[Any, ...]:
     return (
         _flat(x, x.dtype), n, d, models, k, _flat(mean, x.dtype), mean.numel() // models,
         _flat(whitener, x.dtype), whitener_stride, model_stride, _flat(offset, x.dtype),
-        *_kind(scorer),
+        _flat(tails, x.dtype), *_kind(scorer),
     )  # fmt: skip
 
 
@@ -99,7 +105,7 @@ def _infer(x: Tensor, scorer: Scorer, wanted: int, *shape: int) -> tuple[Tensor,
     outputs = _flat(out, x.dtype), _flat(labels, torch.int64)
 
     def task(start: int, stop: int) -> None:
-        scratch = _buffer((3 * (d + passes.GAP) + 2 + k) * width, x.dtype)
+        scratch = _buffer((3 * (d + passes.GAP) + 2 + 3 * k) * width, x.dtype)
         passes.infer(start, stop, *arguments, wanted, *outputs, scratch)
 
     over_rows(task, len(x), width, _work(x, scorer))
@@ -130,6 +136,11 @@ def _dense_share(d: int, full: bool, lanes: int, block: int) -> float:
     return min(1.0, every / chosen)
 
 
+def _lost(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """What float32's rounding takes from a total. All rows share it, so it blurs small gains."""
+    return (finite(parameter.detach() - parameter.detach().float()) * gradient).sum(-1)
+
+
 def _accumulate(
     x: Tensor,
     scorer: Scorer,
@@ -139,7 +150,7 @@ def _accumulate(
     shares: Tensor | None = None,
     x_gradient: Tensor | None = None,
     ends: Tensor | None = None,
-) -> tuple[Tensor, Moments]:
+) -> tuple[Tensor, Any]:
     """The weighted total of the log-sums, and moments whose products are taken in `dtype`.
 
     `weight` is `(n,)` or `(*batch, n)`. `shares`, `(*batch, K, n)`, replace the posterior. The
@@ -150,7 +161,7 @@ def _accumulate(
     full, k = bool(full), shape[-1]
     width, lanes = WIDE_BYTES // x.element_size(), REGISTER_BYTES // dtype.itemsize
     # Diagonal components that overlap can share an origin, which halves the work for each row.
-    one_origin = not isinstance(scorer, Gaussians)
+    one_origin = form is not None
     origin = x.new_zeros(*shape, d) if one_origin else scorer[0].type(x.dtype)
     if isinstance(scorer, Gaussians) and not full and k >= 4 and d >= lanes and shares is None:
         centre = scorer.mean.mean(-2, keepdim=True)
@@ -159,7 +170,9 @@ def _accumulate(
     padded = -(-d // max(lanes, 8)) * max(lanes, 8)
     block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
     block = max(block // width, 2) * width
-    scratch_size = 2 * (block + width + 1) * (d + passes.GAP) + width + k * (block + passes.GAP)
+    scratch_size = (
+        2 * (block + width + 1) * (d + passes.GAP) + width + k * (block + passes.GAP + 2 * width)
+    )
     dense_share = _DENSE_WITH_ONE_ORIGIN if one_origin else _dense_share(d, full, lanes, block)
     dense_share = _DENSE_IN_A_TABLE if form == TABLE else dense_share
     arguments = (
@@ -176,13 +189,20 @@ def _accumulate(
         _flat(x_gradient, x.dtype),
         _flat(ends, torch.int64),
     )
-    shapes = [shape[:-1], shape, shape, (*shape, padded), (*shape, padded, padded if full else 1)]
+    shapes = [
+        shape[:-1],
+        shape,
+        shape,
+        (*shape, 2),
+        (*shape, padded),
+        (*shape, padded, padded if full else 1),
+    ]
     stage_size = (
         block * REGISTER_BYTES // 2 if form == TABLE else STAGED_ROWS * (2 * padded + lanes)
     )
     if form == TABLE:  # the counts lie as the scores do
         line = _line(k, x.element_size())
-        shapes[3] = *shape[:-1], described[6] // line, line
+        shapes[4] = *shape[:-1], described[6] // line, line
 
     ends_of = list(accumulate(map(math.prod, shapes[::-1])))
 
@@ -208,11 +228,14 @@ def _accumulate(
     sums, *others = over_rows(task, n, width, work)
     for other in others:
         torch.from_numpy(sums).add_(torch.from_numpy(other))
-    total, count, _, first, second = (
+    total, count, _, tempered, first, second = (
         torch.from_numpy(part.reshape(own)) for part, own in zip(parts(sums), shapes)
     )
-    if isinstance(scorer, Table):
-        first = first[..., : scorer.cells.shape[-1], :k].mT
+    first = first[..., : scorer[0].shape[-1], :k].mT if form == TABLE else first[..., :d]
+    if x.dtype == torch.float32 and shares is None:
+        total += _lost(scorer.offset, tempered[..., 0] if isinstance(scorer, Students) else count)
+        total += _lost(scorer[0], first).sum(-1) if form in (LINEAR, TABLE) else 0.0
+    if form == TABLE:
         return total, Moments(first, count, first, first)
     if full:
         second = second[..., :d, :d]
@@ -220,21 +243,25 @@ def _accumulate(
         second = second.where(lower, second.mT)
     else:
         second = second[..., :d, 0]
-    return total, Moments(origin.double(), count, first[..., :d], second)
+    moments = Moments(origin.double(), count, first, second)
+    return total, Tempered(moments, *tempered.unbind(-1)) if isinstance(
+        scorer, Students
+    ) else moments
 
 
 def gradients(
     x: Tensor, scorer: Scorer, weight: Tensor, by_x: bool
 ) -> tuple[Moments, Tensor | None]:
     """The moments under `weight`, and if wanted the weighted total's gradient by x."""
-    if not isinstance(scorer, Gaussians):
+    if not isinstance(scorer, Gaussians | Students):
         return _accumulate(x, scorer, x.dtype, weight=weight)[1], None
     gradient = x.new_zeros(x.shape) if by_x else None
     # Squares of deviations in extreme units would leave float32's range.
     low, high = scorer.whitener.abs().flatten(scorer.offset.ndim).amax(-1).aminmax()
     dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
     moments = _accumulate(x, scorer, dtype, weight=weight, x_gradient=gradient)[1]
-    return moments if scorer.full else moments.about(scorer.mean), gradient
+    centred = scorer.full or isinstance(scorer, Students)
+    return moments if centred else moments.about(scorer.mean), gradient
 
 
 def _resolved(moments: Moments) -> bool:
@@ -265,15 +292,15 @@ def statistics(
     With `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
     """
 
-    def run(dtype: torch.dtype) -> tuple[Tensor, Moments]:
+    def run(dtype: torch.dtype) -> tuple[Tensor, Any]:
         return _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
 
-    if not isinstance(scorer, Gaussians):
+    if not isinstance(scorer, Gaussians | Students):
         return run(x.dtype)
     # Squares of deviations this small would underflow unnoticed.
     if x.dtype == torch.float32 and not plan.precise and scorer.whitener.max() < 1e12:
         total, moments = run(torch.float32)
-        if _resolved(moments):
+        if _resolved(moments.moments if isinstance(moments, Tempered) else moments):
             return total, moments
         plan.precise = True
     return run(torch.float64)

@@ -1,5 +1,6 @@
 """The inner contractions for Gaussians, on the tiles of `tiles.py`."""
 
+import math
 from typing import Any
 
 from .simd import (
@@ -9,13 +10,18 @@ from .simd import (
     lanes,
     lanes_above,
     load,
+    log,
     magnitude,
     narrow_zero,
     store,
     total,
+    where_greater,
     wide_zero,
 )
 from .tiles import STAGED_ROWS
+
+# Beyond this the score is NaN, which sends the rows to the torch path.
+_LARGEST_RATIO = 1e37
 
 
 @inner
@@ -235,3 +241,33 @@ def add_chosen_rows(
             add_to(out + 5 * padded, s5)
             add_to(out + 6 * padded, s6)
             add_to(out + 7 * padded, s7)
+
+
+@inner
+def temper(d: int, k: int, tails: Pointer, scores: Pointer, stride: int, kept: Pointer) -> None:
+    """Turn a tile's scores of no offset into Student t's. `tails` has each df and then offset.
+
+    `kept` gets two vectors for each component: the u of `Tempered`, and the term of its excess.
+    """
+    zero = wide_zero(scores)
+    for component in range(k):
+        df, score = tails[2 * component], scores + component * stride
+        distance = load(score, zero) * -2.0
+        ratio = distance / df
+        whole = where_greater(ratio, _LARGEST_RATIO, math.nan, ratio + 1.0)
+        # log(1 + ratio), with what the sum rounded away put back.
+        logs, spread = log(whole) + (ratio - (whole - 1.0)) / whole, distance + df
+        store(score, (zero + df + d) * logs * -0.5 + tails[2 * component + 1])
+        store(kept + 2 * component * lanes(zero), (zero + df + d) / spread)
+        store(kept + (2 * component + 1) * lanes(zero), (zero + d - distance) / spread + logs)
+
+
+@inner
+def temper_shares(k: int, shares: Pointer, stride: int, kept: Pointer, sums: Pointer) -> None:
+    """Add each component's count and excess, and then multiply its shares by u."""
+    zero = wide_zero(shares)
+    for component in range(k):
+        share, own = load(shares + component * stride, zero), kept + 2 * component * lanes(zero)
+        sums[2 * component] += total(share)
+        sums[2 * component + 1] += total(share * load(own + lanes(zero), zero))
+        store(shares + component * stride, share * load(own, zero))

@@ -33,6 +33,8 @@ from .gaussians import (
     pull,
     score_diagonal,
     score_full,
+    temper,
+    temper_shares,
 )
 from .simd import (
     Pointer,
@@ -99,7 +101,8 @@ def score_tile(
 def infer(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
     mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
-    full: bool | None, form: int | None, wanted: int, out: Array, labels: Array, scratch: Array,
+    tails: Array, full: bool | None, form: int | None, wanted: int, out: Array, labels: Array,
+    scratch: Array,
 ) -> None:  # fmt: skip
     """Write scores (M, K, n), log-sums (M, n), posteriors (n, M, K), or labels and their scores."""
     rows = pointer(scratch)
@@ -119,6 +122,8 @@ def infer(
                 full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores, width,
                 centred,
             )  # fmt: skip
+            if full is not None and tails.size:
+                temper(d, k, pointer(tails) + 2 * model * k, scores, width, scores + k * width)
             if wanted == NEAREST:
                 peak, best = load(scores, zero), zero
                 for component in range(1, k):
@@ -151,10 +156,11 @@ def infer(
 def accumulate(
     start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
     mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
-    full: bool | None, form: int | None, weight: Array, weight_stride: int, given_shares: Array,
-    origin: Array, padded: int, block: int, negligible: float, dense_share: float,
-    one_origin: bool, x_gradient: Array, ends: Array, log_likelihood: Array, count: Array,
-    mass: Array, first: Array, second: Array, scratch: Array, stage: Array, chosen: Array,
+    tails: Array, full: bool | None, form: int | None, weight: Array, weight_stride: int,
+    given_shares: Array, origin: Array, padded: int, block: int, negligible: float,
+    dense_share: float, one_origin: bool, x_gradient: Array, ends: Array, log_likelihood: Array,
+    count: Array, mass: Array, tempered: Array, first: Array, second: Array, scratch: Array,
+    stage: Array, chosen: Array,
 ) -> None:  # fmt: skip
     """Add each component's weighted moments about `origin`, in the precision of `origin`.
 
@@ -172,6 +178,7 @@ def accumulate(
     pulled = centred + (tile_stride + width)
     row_weight = pulled + tile_stride
     log_sum, shares = row_weight + width, row_weight + 2 * width
+    kept = shares + k * stride
     end, owner, moment_size = start, 0, second.size // count.size
     while end < stop:
         begin, end = end, min(end + block, stop)
@@ -205,6 +212,8 @@ def accumulate(
                     full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores,
                     stride, centred,
                 )  # fmt: skip
+                if full is not None and tails.size:
+                    temper(d, k, pointer(tails) + 2 * model * k, scores, stride, kept)
                 store(row_weight, zero + 1.0)
                 if weight.size:
                     for lane in range(live):
@@ -214,6 +223,8 @@ def accumulate(
                 softmax(scores, stride, k, row_weight, log_sum)
                 terms = widen(load(log_sum, zero)) * load(row_weight, zero)
                 pointer(log_likelihood)[model] += total(terms)
+                if full is not None and tails.size:
+                    temper_shares(k, scores, stride, kept, pointer(tempered) + 2 * model * k)
                 if full is not None and x_gradient.size:
                     for j in range(d):
                         store(pulled + j * width, zero)
