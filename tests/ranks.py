@@ -84,6 +84,14 @@ def sequences_and_groups():
     assert_close(model.rate, it.x.view(-1, 3, 2).mean(0))
 
 
+def statistics_reduce_by_hand():
+    x = torch.randn(100, 2, generator=torch.Generator().manual_seed(0))
+    shared, alone = (te.GaussianMixture(means=[[0, 0], [1, 1]], covariances=1.0) for _ in "ab")
+    shared.m_step(shared.e_step(x.split([15, 85])[dist.get_rank()]).all_reduce())
+    alone.m_step(alone.e_step(x))
+    torch.testing.assert_close(shared.state_dict(), alone.state_dict())
+
+
 def one_all_reduce_an_iteration():
     (it, start), calls = specimen("gmm-full"), []
     for count in (3, 8):
@@ -198,6 +206,7 @@ if __name__ == "__main__":
         shards_equal_the_whole()
         fresh_models_share_a_start_on_sorted_data()
         sequences_and_groups()
+        statistics_reduce_by_hand()
         one_all_reduce_an_iteration()
         bad_data_raises_everywhere()
         steps_beside_data_parallel()

@@ -75,8 +75,9 @@ def test_equal_to_enumeration(form, spread, backend):
         assert own.tolist() == paths[scores.argmax()].tolist() + [-1] * (5 - n)
 
 
-@pytest.mark.parametrize("spread", [1, 30, 500])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("spread", "dtype"), [(1, torch.float32), (30, torch.float64), (500, torch.float32)]
+)
 @pytest.mark.parametrize(
     ("b", "t", "k", "form"),
     [

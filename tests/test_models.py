@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import stats
 from torch.testing import assert_close
-from zoo import COVARIANCE_TYPES, FULL, MEANS, WEIGHTS, in_shape, values
+from zoo import COVARIANCE_TYPES, FULL, MEANS, WEIGHTS, in_shape
 
 import torchem as te
 
@@ -154,19 +154,3 @@ def test_single_rows_in_small_units_add_up():
     model = te.Normal(n_features=2, mean=0.0, dtype=torch.float64)
     model.m_step(sum(model.e_step(row[None]) for row in x))
     assert_close(model.covariance, x.T.cov(correction=0), atol=1e-27, rtol=0)
-
-
-def _reduce_on_rank(rank, file, x, expected):
-    torch.distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=2)
-    model = te.GaussianMixture(means=MEANS, covariances=1.0)
-    model.m_step(model.e_step(x.split([15, 85])[rank]).all_reduce())
-    torch.distributed.destroy_process_group()
-    assert_close(values(model), expected)
-
-
-def test_statistics_all_reduce(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    model = te.GaussianMixture(means=MEANS, covariances=1.0)
-    x = model.sample(100)
-    model.m_step(model.e_step(x))
-    torch.multiprocessing.spawn(_reduce_on_rank, (tmp_path / "store", x, values(model)), nprocs=2)

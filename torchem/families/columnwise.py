@@ -122,7 +122,13 @@ class Columnwise(Family):
             return None
         if log_weights is None:
             log_weights = rows.x.new_zeros(self.batch_shape, dtype=torch.float64)
-        return self.bind(backend, rows, log_weights)
+        if (fused := self.bind(backend, rows, log_weights)) and not self._has_sums:
+            fused.unpack = lambda _: ()
+        return fused
+
+    @property
+    def _has_sums(self) -> bool:
+        return bool(self.closed_form) and not self.predictors()
 
     def fused_width(self, rows: Rows) -> int:
         return -(-self.n_features // KERNEL_CHUNKS)
@@ -136,7 +142,7 @@ class Columnwise(Family):
         return fused.scores() if (fused := self.fuse(rows)) else self.plain_density(rows)
 
     def statistics(self, rows: Rows, shares: Tensor) -> Any:
-        if self.predictors() or not self.closed_form:
+        if not self._has_sums:
             return ()
         fused = self.fuse(rows)
         return (

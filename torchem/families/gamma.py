@@ -218,7 +218,7 @@ class Weibull(Columnwise):
         logs, base = rows.remember((self.token, "logs"), of_logs)
         scale, concentration = self.constants().values()
         gumbels = Gumbels(scale, concentration.exp(), log_weights + concentration.sum(-1))
-        return Fused(backend, logs, gumbels, base, lambda _: ())
+        return Fused(backend, logs, gumbels, base)
 
     # The kernel rounds a far component's score to -inf, which only a mixture's sum hides.
     log_density, width = Columnwise.plain_density, Columnwise.plain_width

@@ -1,0 +1,93 @@
+"""Rows and a scorer as the flat arrays that the passes take."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..scorers import Gaussians, Gumbels, Laplaces, Linear, Scorer, Students, Table
+from .columns import GUMBEL, LAPLACE, LINEAR, TABLE
+from .simd import REGISTER_BYTES, WIDE_BYTES
+
+__all__ = ["Layout", "buffer", "flat"]
+
+_CACHE_LINE = 64
+_FORMS = {Linear: LINEAR, Laplaces: LAPLACE, Gumbels: GUMBEL, Table: TABLE}
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
+
+
+def flat(tensor: Tensor | None, dtype: torch.dtype) -> np.ndarray:
+    if tensor is None:
+        return np.empty(0, _NUMPY[dtype])
+    return tensor.detach().type(dtype).contiguous().numpy().reshape(-1)
+
+
+def buffer(size: int, dtype: torch.dtype) -> np.ndarray:
+    """It starts a cache line. By NumPy, since threads queue for the GIL after a call to torch."""
+    whole = np.empty(size + _CACHE_LINE // dtype.itemsize, _NUMPY[dtype])
+    return whole[-whole.ctypes.data % _CACHE_LINE // dtype.itemsize :][:size]
+
+
+def _lines(cells: Tensor, dtype: torch.dtype) -> Tensor:
+    """A table with each cell's K scores on a line, and room for a vector to overrun the last."""
+    k, lanes = cells.shape[-2], REGISTER_BYTES // dtype.itemsize
+    length = k if k < lanes else -(-k // lanes) * lanes
+    spare = -(-WIDE_BYTES // dtype.itemsize // length)
+    return torch.constant_pad_nd(cells.detach().mT.type(dtype), (0, length - k, 0, spare))
+
+
+class Layout(NamedTuple):
+    """The arguments that both passes start with. Coefficients and tables go in `mean`.
+
+    `mean_stride` and `model_stride` lead to the next model's mean and whitener. `whitener_stride`
+    leads to the next component's, or to a table's next line.
+    """
+
+    x: np.ndarray
+    n: int
+    d: int
+    models: int
+    k: int
+    mean: np.ndarray
+    mean_stride: int
+    whitener: np.ndarray
+    whitener_stride: int
+    model_stride: int
+    offset: np.ndarray
+    tails: np.ndarray
+    full: bool | None
+    form: int | None
+
+    @staticmethod
+    def of(x: Tensor, scorer: Scorer) -> "Layout":
+        (n, d), dtype, offset = x.shape, x.dtype, scorer.offset
+        k, models, tails = offset.shape[-1], offset.shape[:-1].numel(), None
+        if isinstance(scorer, Linear):
+            mean, whitener, strides = scorer.coefficients, None, (0, 0)
+        elif isinstance(scorer, Table):
+            mean, whitener = _lines(scorer.cells, dtype), None
+            strides = mean.shape[-1], 0
+        else:
+            mean, whitener = scorer.mean, scorer.whitener
+            size, shared = whitener.numel() // models, whitener.shape[mean.ndim - 2] < k
+            strides = 0 if shared else size // k, size
+        if isinstance(scorer, Students):
+            tails, offset = torch.stack([scorer.df, offset], -1), torch.zeros_like(offset)
+        full = scorer.full if isinstance(scorer, Gaussians | Students) else None
+        return Layout(
+            flat(x, dtype), n, d, models, k, flat(mean, dtype), mean.numel() // models,
+            flat(whitener, dtype), *strides, flat(offset, dtype), flat(tails, dtype), full,
+            _FORMS.get(type(scorer)),
+        )  # fmt: skip
+
+    @property
+    def width(self) -> int:
+        """The rows in a tile."""
+        return WIDE_BYTES // self.x.itemsize
+
+    @property
+    def work(self) -> int:
+        """About the multiply-adds that take as long as a pass."""
+        each = self.d // 2 + 2 if self.full else 12 if self.form == GUMBEL else 2
+        return self.n * (32 + 6 * self.d + self.models * self.k * (16 + self.d * each))

@@ -1,0 +1,204 @@
+"""The pass that sums over the rows: an E-step's statistics, or a backward pass."""
+
+import math
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...numerics import all_finite, finite
+from ...statistics import Moments
+from ..dispatch import Plan
+from ..scorers import Gaussians, Linear, Scorer, Students, Table, Tempered
+from ..threads import over_rows
+from . import passes
+from .columns import TABLE
+from .layout import Layout, buffer, flat
+from .simd import REGISTER_BYTES
+from .tiles import STAGED_ROWS
+
+__all__ = ["gradients", "statistics"]
+
+# A block of rows and its responsibilities should stay in the second-level cache.
+_BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 512
+# Means within this many standard deviations of one origin lose at most a digit of the sums.
+_OVERLAP = 3.0
+# `_dense_share` where a row is read once for several components.
+_DENSE_WITH_ONE_ORIGIN, _DENSE_IN_A_TABLE = 0.35, 0.1
+# float32 products resolve a direction whose variance is this share of the squares summed.
+_RESOLUTION = 2e-5
+
+
+def _dense_share(layout: Layout, one_origin: bool, lanes: int, block: int) -> float:
+    """The share of rows above which visiting all of them beats choosing, from cycle counts."""
+    if one_origin:
+        return _DENSE_IN_A_TABLE if layout.form == TABLE else _DENSE_WITH_ONE_ORIGIN
+    d, full = layout.d, layout.full
+    every = (2.3 * d + (1.3 * d * (d - 1) if full else 0)) * (1 / lanes + 2 / block)
+    chosen = 4 + -(-d // lanes) * (3 + 0.25 * (d + lanes) if full else 2.6)
+    return min(1.0, every / chosen)
+
+
+def _origin(x: Tensor, scorer: Scorer, may_share: bool) -> tuple[Tensor, bool]:
+    """Each component's, and whether they are all one, which halves the work for each row."""
+    if not isinstance(scorer, Gaussians | Students):
+        return x.new_zeros(*scorer.offset.shape, x.shape[1]), True
+    if may_share and isinstance(scorer, Gaussians) and not scorer.full:
+        centre = scorer.mean.mean(-2, keepdim=True)
+        if ((scorer.mean - centre) * scorer.whitener).abs().max() < _OVERLAP:
+            return centre.type(x.dtype).expand_as(scorer.mean), True
+    return scorer.mean.type(x.dtype), False
+
+
+def _run(
+    layout: Layout,
+    arguments: tuple[Any, ...],
+    shapes: list[tuple[int, ...]],
+    buffers: list[tuple[int, torch.dtype]],
+    work: int,
+) -> list[Tensor]:
+    """Sums of these shapes, which each thread adds up for its own rows."""
+    ends = [0, *accumulate(map(math.prod, shapes[::-1]))]
+
+    def parts(sums: np.ndarray) -> list[np.ndarray]:
+        """The largest lie first, where they are aligned."""
+        return [sums[start:stop] for start, stop in pairwise(ends)][::-1]
+
+    def task(start: int, stop: int) -> np.ndarray:
+        (sums := buffer(ends[-1], torch.float64)).fill(0)
+        own = (buffer(*size) for size in buffers)
+        passes.accumulate(start, stop, *layout, *arguments, *parts(sums), *own)
+        return sums
+
+    sums, *others = over_rows(task, layout.n, layout.width, work)
+    for other in others:
+        torch.from_numpy(sums).add_(torch.from_numpy(other))
+    return [torch.from_numpy(part.reshape(shape)) for part, shape in zip(parts(sums), shapes)]
+
+
+def _lost(scorer: Scorer, sums: Any) -> Tensor:
+    """What rounding to float32 takes from the total. All rows share it, so it blurs small gains."""
+
+    def of(parameter: Tensor, gradient: Tensor) -> Tensor:
+        return (finite(parameter.detach() - parameter.detach().float()) * gradient).sum(-1)
+
+    lost = of(scorer.offset, sums.count)
+    return lost + of(scorer[0], sums.first).sum(-1) if isinstance(scorer, Linear | Table) else lost
+
+
+def _accumulate(
+    x: Tensor,
+    scorer: Scorer,
+    dtype: torch.dtype,
+    *,
+    weight: Tensor | None = None,
+    shares: Tensor | None = None,
+    x_gradient: Tensor | None = None,
+    ends: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """The weighted total of the log-sums, and moments whose products are taken in `dtype`.
+
+    `weight` is `(n,)` or `(*batch, n)`. `shares`, `(*batch, K, n)`, replace the posterior. The
+    total's gradient is added to `x_gradient`.
+    """
+    layout, shape = Layout.of(x, scorer), scorer.offset.shape
+    d, k, width, lanes = layout.d, layout.k, layout.width, REGISTER_BYTES // dtype.itemsize
+    origin, one_origin = _origin(x, scorer, k >= 4 and d >= lanes and shares is None)
+    padded = -(-d // max(lanes, 8)) * max(lanes, 8)
+    block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
+    block = max(block // width, 2) * width
+    arguments = (
+        flat(weight, x.dtype),
+        layout.n if weight is not None and weight.ndim > 1 else 0,
+        flat(shares, x.dtype),
+        flat(torch.constant_pad_nd(origin, (0, padded - d)), dtype),
+        padded,
+        block,
+        torch.finfo(dtype).eps / 4,
+        _dense_share(layout, one_origin, lanes, block),
+        one_origin,
+        flat(x_gradient, x.dtype),
+        flat(ends, torch.int64),
+    )
+    of_first, stage = (*shape, padded), STAGED_ROWS * (2 * padded + lanes)
+    if isinstance(scorer, Table):  # the counts lie as the scores do
+        line, stage = layout.whitener_stride, block * REGISTER_BYTES // 2
+        of_first = (*shape[:-1], layout.mean_stride // line, line)
+    of_second = (*shape, padded, padded if layout.full else 1)
+    of_tiles = 2 * (block + width + 1) * (d + passes.GAP) + width
+    scratch = of_tiles + k * (block + passes.GAP + 2 * width)
+    total, count, _, tempered, first, second = _run(
+        layout,
+        arguments,
+        [shape[:-1], shape, shape, (*shape, 2), of_first, of_second],
+        [(scratch, x.dtype), (stage, dtype), (block, torch.int64)],
+        layout.work // (1 if ends is None else len(ends)),
+    )
+    if isinstance(scorer, Table):
+        first = second = origin = first[..., : scorer.cells.shape[-1], :k].mT
+    elif layout.full:
+        first, second = first[..., :d], second[..., :d, :d]
+        second = second.where(torch.ones(d, d, dtype=torch.bool, device=x.device).tril(), second.mT)
+    else:
+        first, second = first[..., :d], second[..., :d, 0]
+    sums: Any = Moments(origin.double(), count, first, second)
+    sums = Tempered(sums, *tempered.unbind(-1)) if isinstance(scorer, Students) else sums
+    rounded = x.dtype == torch.float32 and shares is None
+    return total + _lost(scorer, sums) if rounded else total, sums
+
+
+def gradients(x: Tensor, scorer: Scorer, weight: Tensor, by_x: bool) -> tuple[Any, Tensor | None]:
+    """The moments under `weight`, and if wanted the weighted total's gradient by x."""
+    if not isinstance(scorer, Gaussians | Students):
+        return _accumulate(x, scorer, x.dtype, weight=weight)[1], None
+    gradient = x.new_zeros(x.shape) if by_x else None
+    # Squares of deviations in extreme units would leave float32's range.
+    low, high = scorer.whitener.abs().flatten(scorer.offset.ndim).amax(-1).aminmax()
+    dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
+    moments = _accumulate(x, scorer, dtype, weight=weight, x_gradient=gradient)[1]
+    centred = scorer.full or isinstance(scorer, Students)
+    return moments if centred else moments.about(scorer.mean), gradient
+
+
+def _resolved(moments: Moments) -> bool:
+    """Whether the variance in every direction stands clear of float32's rounding and range."""
+    count, squares = moments.count[..., None], moments.squares
+    scatter = moments.scatter((moments.first / count).nan_to_num(0.0))
+    if not all_finite(squares):
+        return False
+    # A column with no deviation at all is exact.
+    margin = (_RESOLUTION * squares + 1e-30 * count).where(squares > 0, -1.0)
+    if not moments.full:
+        return bool((scatter > margin).all())
+    scatter.diagonal(dim1=-2, dim2=-1).sub_(margin)
+    return not torch.linalg.cholesky_ex(scatter.float(), upper=True).info.any()
+
+
+def statistics(
+    x: Tensor,
+    scorer: Scorer,
+    plan: Plan,
+    *,
+    weight: Tensor | None = None,
+    shares: Tensor | None = None,
+    ends: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """The total and moments, in float64 from the first pass that float32 cannot resolve.
+
+    With `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
+    """
+
+    def run(dtype: torch.dtype) -> tuple[Tensor, Any]:
+        return _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
+
+    if not isinstance(scorer, Gaussians | Students):
+        return run(x.dtype)
+    # Squares of deviations this small would underflow unnoticed.
+    if x.dtype == torch.float32 and not plan.precise and scorer.whitener.max() < 1e12:
+        total, moments = run(torch.float32)
+        if _resolved(moments.moments if isinstance(moments, Tempered) else moments):
+            return total, moments
+        plan.precise = True
+    return run(torch.float64)
