@@ -21,7 +21,7 @@ GPU_TESTS = ["device", "triton", "chains", "kernels", "faults", "hmm", "contract
 def command(part: str, dry_run: bool) -> list[str]:
     if part != "tests":
         return [sys.executable, "-u", "-m", "bench.gpu", part, *(["toy"] if dry_run else [])]
-    files = [f"tests/test_{name}.py" for name in GPU_TESTS]
+    files = [f"tests/test_{name}.py" for name in (["triton"] if dry_run else GPU_TESTS)]
     chosen = ["-k", "test_stored_scores"] if dry_run else []
     return [sys.executable, "-m", "pytest", "-q", "--tb=line", "-m", "gpu", *chosen, *files]
 

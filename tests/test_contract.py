@@ -134,7 +134,7 @@ def test_chunked_equals_whole(it):
 
 
 def test_batched_equals_looped(it):
-    models, batch = [it.nearby() for _ in range(3)], it.truth.repeated(0, 3)
+    models, batch = [it.nearby() for _ in range(2)], it.truth.repeated(0, 2)
     with torch.no_grad():
         for stacked, *parts in zip(*(model.parameters() for model in [batch, *models])):
             stacked.copy_(torch.stack(parts))

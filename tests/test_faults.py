@@ -28,6 +28,8 @@ def kind(request):
 @pytest.fixture(params=SETTINGS, ids="-".join)
 def fit(request, kind):
     trainer, device, backend = request.param
+    if kind not in ("full", "diag") and (trainer, backend) in (("gem", "auto"), ("mle", "numba")):
+        pytest.skip("the other settings cover this kind's M-step, gradient and kernel")
 
     def fit(x, k=2, **values):
         model = te.GaussianMixture(k, x.shape[1], kind, **values)

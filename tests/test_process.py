@@ -86,7 +86,7 @@ def test_memory_does_not_grow_with_the_rows(dtype):
             te.em(te.GaussianMixture(4, 8), x, max_iter=1, tol=0)
             te.mle(te.GaussianMixture(4, 8), x, max_iter=1, tol=0)
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-        x = torch.empty(10_000_000, 8, dtype=torch.{dtype}).normal_()
+        x = torch.randn(100_000, 8).to(torch.{dtype}).repeat(100, 1)
         small = fit(x[:5000])
         print(fit(x) - small)
     """)

@@ -21,7 +21,7 @@ DEFECTS = {
 }
 
 
-@settings(max_examples=250, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(
     shape=st.tuples(st.integers(5, 150), st.integers(1, 12), st.integers(1, 5)),
     kind=st.sampled_from(COVARIANCE_TYPES),

@@ -95,7 +95,12 @@ def test_default_fits_stay_on_the_device(name, trainer, monkeypatch):
     monkeypatch.setattr(torch.__future__, "_overwrite_module_params_on_conversion", True)
     it = Specimen(name, "cpu")
     train, (x, given) = TRAINERS.get(trainer, it.train), it.draw(4500 if trainer == "em" else 300)
-    options = {"seed": 0, "progress": False, "restarts": None if trainer else 1, **given}
+    options = {
+        "seed": 0,
+        "progress": False,
+        "restarts": {"em": None, None: 1}.get(trainer, 2),
+        **given,
+    }
     options |= {} if trainer else {"max_iter": 2, "tol": 0}  # later iterations add no new paths
     model = it.fresh()
     expected = train(copy.deepcopy(model), x, **options).log_likelihood

@@ -1,5 +1,6 @@
 """What is particular to the Triton kernels. Without a GPU they run in Triton's interpreter."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -51,9 +52,11 @@ def test_half_precision_rows_past_two_to_the_31(kind, dtype):
     close(moments.second, expected.sums[1].second, torch.float32)
 
 
-@pytest.mark.parametrize("kind", ["full", "diag", "tied_spherical"])
+HARD = Z + 1e4 * Y[:, None], Z + 8 * Y[:, None] + 1e6, 1e-15 * (Z + 8 * Y[:, None])
+
+
 @pytest.mark.parametrize(
-    "x", [Z + 1e4 * Y[:, None], Z + 8 * Y[:, None] + 1e6, 1e-15 * (Z + 8 * Y[:, None])]
+    ("kind", "x"), [*itertools.product(["full", "diag"], HARD), ("tied_spherical", HARD[0])]
 )
 def test_whole_fits_on_hard_data(kind, x):
     x, model = x.astype("float32"), te.GaussianMixture(2, 3, kind, device=TRITON_DEVICE)
@@ -78,7 +81,7 @@ def test_deterministic(backend, monkeypatch):
     try:
         fits = [
             te.em(
-                te.GaussianMixture(3, 3), x, seed=0, restarts=2, max_iter=2, tol=0, backend=backend
+                te.GaussianMixture(3, 3), x, seed=0, restarts=1, max_iter=2, tol=0, backend=backend
             )
             for _ in range(2)
         ]

@@ -136,7 +136,7 @@ class Transformed(Composite):
     def width(self, rows: Rows) -> int:
         if self.base.n_features != self.n_features:
             return super().width(rows)
-        return self.base.width(rows) + -(-self.n_features // 4)
+        return self.base.width(rows) + -(-self.n_features // 8)
 
     def combine(self, rows: Rows, scores: list[Tensor]) -> Tensor:
         return scores[0] + self._inverted(rows)[1]

@@ -253,13 +253,13 @@ def temper(d: int, k: int, tails: Pointer, scores: Pointer, stride: int, kept: P
     for component in range(k):
         df, score = tails[2 * component], scores + component * stride
         distance = load(score, zero) * -2.0
-        ratio = distance / df
+        ratio, inverse = distance * (1 / df), (zero + 1.0) / (distance + df)
         whole = where_greater(ratio, _LARGEST_RATIO, math.nan, ratio + 1.0)
         # log(1 + ratio), with what the sum rounded away put back.
-        logs, spread = log(whole) + (ratio - (whole - 1.0)) / whole, distance + df
-        store(score, (zero + df + d) * logs * -0.5 + tails[2 * component + 1])
-        store(kept + 2 * component * lanes(zero), (zero + df + d) / spread)
-        store(kept + (2 * component + 1) * lanes(zero), (zero + d - distance) / spread + logs)
+        logs = log(whole) + (ratio - (whole - 1.0)) * (inverse * df)
+        store(score, logs * (-0.5 * (df + d)) + tails[2 * component + 1])
+        store(kept + 2 * component * lanes(zero), inverse * (df + d))
+        store(kept + (2 * component + 1) * lanes(zero), (zero + d - distance) * inverse + logs)
 
 
 @inner
