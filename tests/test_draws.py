@@ -50,7 +50,7 @@ def test_choices_equal_torch_and_pass_over_zeros(k):
     steps = (torch.rand(k).double() * (torch.arange(k) % 3 != 1)).cumsum(0)
     steps = steps / steps[-1]
     values = torch.cat([torch.rand(3000).double(), steps[steps < 1]])
-    assert torch.equal(count_below(steps, values), torch.searchsorted(steps, values, right=True))
+    assert torch.equal(torch.searchsorted(steps, values, right=True), count_below(steps, values))
 
 
 def test_looked_up_factorials():

@@ -233,6 +233,12 @@ def test_a_float32_total_resolves_small_gains_in_any_units(family):
     assert abs(found - expected) < 0.05  # the offsets' rounding alone is up to 0.8
 
 
+def test_a_row_that_overflows_one_laplace_leaves_its_sums_finite():
+    model = te.Mixture(te.Laplace(loc=[[0.0], [0.0]], scale=[[1e-12], [1e29]]))
+    x = torch.tensor([1e-12, -3e-12, 1e30])
+    assert_close(*(model.e_step(x, backend=b).sums for b in ("numba", "torch")), rtol=1e-5, atol=0)
+
+
 def test_rows_that_overflow_float32_take_the_torch_path():
     model, x = specimen(100, 2, 3, 1, "full")
     x[7] = 1e25

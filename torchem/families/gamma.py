@@ -220,8 +220,11 @@ class Weibull(Columnwise):
         gumbels = Gumbels(scale, concentration.exp(), log_weights + concentration.sum(-1))
         return Fused(backend, logs, gumbels, base)
 
-    # The kernel rounds a far component's score to -inf, which only a mixture's sum hides.
-    log_density, width = Columnwise.plain_density, Columnwise.plain_width
+    width = Columnwise.plain_width
+
+    def log_density(self, rows: Rows) -> Tensor:
+        """The kernel rounds a far component's score to -inf, which only a mixture's sum hides."""
+        return self.per_row(self.plain_density, rows)
 
     def tails(self, x: Tensor, scale: Tensor, concentration: Tensor) -> tuple[Tensor, Tensor]:
         z = self._log_hazard(x, scale, concentration).clamp_max(300)

@@ -133,7 +133,8 @@ def add_slopes(
         for tile in range(n // width):
             y = (load(tiles + (tile * tile_stride + j * width), zero) - mean[j]) * whitener[j]
             weighted = standard(gumbel, y, zero)[1] * load(share + tile * width, zero)
-            slopes, products = slopes + weighted, products + weighted * y
+            slopes += weighted
+            products += where_greater(magnitude(weighted), 0.0, weighted * y, 0.0)  # y may be inf
         first[j] += total(slopes)
         second[j] += total(products)
 

@@ -1,5 +1,6 @@
 """From standard random values to a mixture's draws, in one pass each."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +14,15 @@ _STEP = 1024
 
 
 @entry()
-def _count_below(edges: Array, values: Array, counts: Array) -> None:
+def _count_below(edges: Array, values: Array, counts: Array, work: Array) -> None:
     """Bisection, a level at a time for many rows, so that no branch depends on a value."""
-    steps, value, low = pointer(edges), pointer(values), pointer(counts)
+    steps, low = pointer(edges), pointer(work)
     for begin in range(0, len(values), _STEP):
-        rows, size = range(begin, min(begin + _STEP, len(values))), len(edges)
+        rows, size, value = (
+            range(min(_STEP, len(values) - begin)),
+            len(edges),
+            pointer(values) + begin,
+        )
         for row in rows:
             low[row] = 0
         while size > 1:
@@ -25,6 +30,8 @@ def _count_below(edges: Array, values: Array, counts: Array) -> None:
             for row in rows:
                 low[row] += half & -int(steps[low[row] + half - 1] <= value[row])
             size -= half
+        for row in rows:
+            pointer(counts)[begin + row] = low[row]
 
 
 @entry(fastmath={"reassoc", "contract"})
@@ -46,11 +53,19 @@ def _colour(noise: Array, index: Array, mean: Array, factors: Array, shared_by: 
 
 
 def count_below(steps: Tensor, values: Tensor) -> Tensor:
-    """`searchsorted(steps, values, right=True)`, for values below the last step."""
-    out = torch.empty_like(values, dtype=torch.int64)
+    """`searchsorted(steps, values, right=True)`, over float64 values that lie below the last step.
+
+    It overwrites them, since new memory would take as long as the search.
+    """
+    out = values.view(torch.int64)
     edges, flat, counts = (tensor.view(-1).numpy() for tensor in (steps, values, out))
     work = 16 * len(flat) * len(edges).bit_length()
-    over_rows(lambda a, b: _count_below(edges, flat[a:b], counts[a:b]), len(flat), _STEP, work)
+    over_rows(
+        lambda a, b: _count_below(edges, flat[a:b], counts[a:b], np.empty(_STEP, np.int64)),
+        len(flat),
+        _STEP,
+        work,
+    )
     return out
 
 
