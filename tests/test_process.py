@@ -105,3 +105,10 @@ def test_an_hmm_needs_memory_of_order_steps_times_states():
         print(run(10_000) - small)
     """)
     assert float(growth) < 64 * 10_000 * 300
+
+
+def test_the_start_copies_narrow_rows_only_in_chunks(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(te.Exponential, "embed", lambda _, x: sizes.append(len(x)) or x.sqrt())
+    te.em(te.Mixture(te.Exponential(), 2), torch.rand(600_000), restarts=1, max_iter=0)
+    assert sum(sizes) > 600_000 and max(sizes) < 200_000

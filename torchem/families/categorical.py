@@ -121,7 +121,7 @@ class Categorical(Columnwise):
     def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         counts = shares.new_zeros(*self.batch_shape, self.n_features * self.n_categories + 1)
         each = shares[..., None].expand(*shares.shape, self.n_features).flatten(-2)
-        counts.scatter_add_(-1, self._cells(rows)[0].flatten().expand_as(each), each)
+        counts = counts.scatter_add(-1, self._cells(rows)[0].flatten().expand_as(each), each)
         return counts[..., :-1].unflatten(-1, (self.n_features, self.n_categories))
 
     def expected_statistics(self, count: Tensor) -> Any:
