@@ -12,7 +12,7 @@ from ..families import Normal
 from ..families.arguments import Shape
 from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
-from ..kernels import Fused, Plan, is_traced, select
+from ..kernels import Fused, Plan, is_traced, select_host
 from ..model import Model
 from ..numerics import all_finite, finite, log_sum_exp, normalize, weighted_total
 from ..parameters import Device, Information, Slot
@@ -222,11 +222,7 @@ class Mixture(Switch):
 
     def expect_groups(self, rows: Rows) -> tuple[Tensor, Any] | None:
         gaussian = isinstance(self.components, Normal) and self._may_fuse(rows) and rows.x.is_cpu
-        if (
-            not gaussian
-            or rows.plan.backend == "triton"
-            or not select(rows.x, self.n_components, rows.plan)
-        ):
+        if not gaussian or not select_host(rows.x, self.n_components, rows.plan):
             return None
         ordered, ends = grouped.in_order(rows, self.batch_shape.numel())
         fused: Any = self._fuse(ordered)

@@ -111,6 +111,10 @@ class Columnwise(Family):
             return None
         return select_host(rows.x, self.batch_shape.numel(), rows.plan)
 
+    def gapless_backend(self, rows: Rows) -> Any:
+        """For those of them that cannot integrate NaN out."""
+        return None if self.integrates(rows) else self.host_backend(rows)
+
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
         raise NotImplementedError
 

@@ -275,15 +275,13 @@ class LowRank(Structure):
 
     def whitening(self, raw: Tensor) -> tuple[Tensor, Tensor]:
         precisions = (-raw[..., :1]).exp()
-        unitless, identity = raw[..., 1:] * precisions, torch.eye(raw.shape[-2], device=raw.device)
-        factor = torch.linalg.cholesky_ex(unitless @ unitless.mT + identity).L
+        factor = surveys.precision_root((raw[..., 1:] * precisions).mT)  # of I + U Uᵀ
         log_scales = raw[..., 0] + factor.diagonal(dim1=-2, dim2=-1).log()
         return log_scales, invert_lower(factor) * precisions.mT
 
     def _posterior(self, unitless: Tensor) -> Tensor:
         """The inverse of the Cholesky factor of the factors' posterior precision."""
-        identity = torch.eye(self.rank, dtype=unitless.dtype, device=unitless.device)
-        return invert_lower(torch.linalg.cholesky_ex(unitless.mT @ unitless + identity).L)
+        return invert_lower(surveys.precision_root(unitless))
 
     def precisions(self, raw: Tensor, d: int) -> Tensor:
         unitless = raw[..., 1:] * (-raw[..., :1]).exp()

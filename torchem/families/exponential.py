@@ -139,7 +139,8 @@ class ExponentialFamily(Columnwise):
         coefficients, partition = self.compact(*self.natural(**raws))
         wide = rows.x.dtype == torch.float64 or self._cancels(coefficients, raws)
         terms, base = self._table(rows, len(coefficients), torch.float64 if wide else torch.float32)
-        if wide and rows.plan.backend == "triton":  # it has no float64 kernels
+        # A backend may have no kernel for the terms' dtype.
+        if select(terms[:, : self.n_features], self.batch_shape.numel(), rows.plan) is None:
             return None
         weights, offset = self._linear(rows, coefficients, partition)
 

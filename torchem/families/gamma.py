@@ -206,8 +206,7 @@ class Weibull(Columnwise):
     def log_pdf(self, x: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
         return concentration - x.log() + Gumbels.f(self._log_hazard(x, scale, concentration))
 
-    def backend(self, rows: Rows) -> Any:
-        return None if self.integrates(rows) else self.host_backend(rows)
+    backend = Columnwise.gapless_backend
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
         def of_logs() -> tuple[Tensor, Tensor]:

@@ -61,8 +61,7 @@ class Laplace(Columnwise):
     def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
         return {"scale": (units(spread) + math.log(1e-4), 700.0)}
 
-    def backend(self, rows: Rows) -> Any:
-        return None if self.integrates(rows) else self.host_backend(rows)
+    backend = Columnwise.gapless_backend
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
         x, _, verdict = rows.remember((self.token, "inside"), lambda: self.screen(rows.x, False))

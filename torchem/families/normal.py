@@ -110,12 +110,10 @@ class Normal(Elliptical):
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
-        noise, full = (
-            self.standard_noise(index, generator),
-            self.structure.full or self.structure.rank,
-        )
-        sampler, few = select_sampler(noise), not full or self.n_features <= _MOST_COLOURED
-        if sampler and few and not self.predictors():
+        noise = self.standard_noise(index, generator)
+        full = self.structure.full or self.structure.rank
+        few = not full or self.n_features <= _MOST_COLOURED
+        if few and not self.predictors() and (sampler := select_sampler(noise)):
             mean, whitener, _ = self.gaussians()
             factors = invert_lower(whitener) if full else 1 / whitener.unsqueeze(-1)
             return sampler.colour(noise, index, mean.flatten(0, -2), factors.flatten(0, -3))

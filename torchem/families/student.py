@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from ..data import Rows
 from ..draws import log_gamma_draws
 from ..hooks import Collect, Request
-from ..kernels import Fused, Students, Tempered
+from ..kernels import Fused, Students, Tempered, select_host
 from ..parameters import Positive, Slot
 from ..special import beta_tails, digamma_gap, inverse_digamma_gap, log_rising_ratio
 from .arguments import Argument, Common, Reading
@@ -101,7 +101,8 @@ class StudentT(Elliptical):
         return self.examine(rows)[1](shares)
 
     def _tempers(self, rows: Rows) -> bool:
-        return rows.x.is_cpu and rows.plan.backend != "triton" and not self.predictors()
+        on_host = select_host(rows.x, self.batch_shape.numel(), rows.plan) is not None
+        return on_host and not self.predictors()
 
     def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
         if not (self._tempers(rows) and (backend := self._backend(rows))):

@@ -13,7 +13,15 @@ from torch import Tensor
 from ..statistics import Bordered, Moments
 from .gaps import Gaps
 
-__all__ = ["Survey", "factor_sums", "of_diagonal", "of_factors", "of_row_whiteners", "of_whitener"]
+__all__ = [
+    "Survey",
+    "factor_sums",
+    "of_diagonal",
+    "of_factors",
+    "of_row_whiteners",
+    "of_whitener",
+    "precision_root",
+]
 
 # Larger blocks are inverted by LAPACK, one at a time.
 _LARGEST_SWEPT = 12
@@ -139,10 +147,15 @@ def of_row_whiteners(whiteners: Tensor, z: Tensor, gaps: Gaps | None) -> Survey:
     return Survey((whiteners * filled.mT).sum(-1).square().sum(-1), log_det, filled[..., 0].mT)
 
 
+def precision_root(unitless: Tensor) -> Tensor:
+    """The Cholesky factor of I + UᵀU, which for loadings U is the factors' posterior precision."""
+    identity = torch.eye(unitless.shape[-1], dtype=unitless.dtype, device=unitless.device)
+    return torch.linalg.cholesky_ex(unitless.mT @ unitless + identity).L
+
+
 def _factor_posterior(unitless: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The log-determinant of the factors' precision, their variance, and their means given y."""
-    identity = torch.eye(unitless.shape[-1], dtype=y.dtype, device=y.device)
-    factor = torch.linalg.cholesky_ex(unitless.mT @ unitless + identity).L
+    factor = precision_root(unitless)
     variance = torch.cholesky_inverse(factor)
     return (
         2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1),

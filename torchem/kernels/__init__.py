@@ -6,7 +6,7 @@ from .dispatch import Plan, is_traced, select, select_host, select_operator, sel
 from .fused import Fused, FusedLinear
 from .heads import head_scores
 from .products import times_rows
-from .scorers import Gaussians, Gumbels, Laplaces, Linear, Standard, Students, Table, Tempered
+from .scorers import Gaussians, Gumbels, Laplaces, Linear, Students, Table, Tempered
 from .threads import over_rows
 
 __all__ = [
@@ -19,7 +19,6 @@ __all__ = [
     "Laplaces",
     "Linear",
     "Plan",
-    "Standard",
     "Students",
     "Table",
     "Tempered",
