@@ -47,7 +47,7 @@ with mock.patch.object(gpu, "launch", compile_launch), torch.no_grad():
     ]:
         gaussians = te.GaussianMixture(k, d, kind).components.gaussians()
         x = torch.zeros(8, d, dtype=dtype)
-        gpu.gradients(x, gaussians, torch.ones(8), True)
+        gpu.gradients(x, gaussians, True, weight=torch.ones(8))
         gpu.statistics(x, gaussians, None, shares=torch.ones(k, 8))
     linear = Linear(torch.zeros(200, 100), torch.zeros(200))
     gpu.statistics(torch.zeros(8, 100), linear, None)

@@ -47,10 +47,12 @@ def test_each_component_gets_its_own_mean_and_covariance(kind):
 
 @pytest.mark.parametrize("k", [1, 2, 7, 1000])
 def test_choices_equal_torch_and_pass_over_zeros(k):
-    steps = (torch.rand(k).double() * (torch.arange(k) % 3 != 1)).cumsum(0)
-    steps = steps / steps[-1]
-    values = torch.cat([torch.rand(3000).double(), steps[steps < 1]])
-    assert torch.equal(torch.searchsorted(steps, values, right=True), count_below(steps, values))
+    steps = (torch.rand(4, 3, k).double() * (torch.arange(k) % 3 != 1)).cumsum(-1)
+    steps, index = steps / steps[..., -1:], torch.randint(4, (1500,))
+    values = torch.rand(1500, 3).double()
+    values[::2] = steps[index[::2], :, 0] % 1  # exactly on a step
+    expected = torch.searchsorted(steps[index], values[..., None], right=True)[..., 0]
+    assert torch.equal(count_below(steps, index, values), expected)
 
 
 def test_looked_up_factorials():

@@ -107,12 +107,30 @@ ON_THE_HOST = {
     "student-tied": lambda d: te.StudentT(n_features=d, covariance_type="tied_spherical"),
     "student-factors": lambda d: te.StudentT(n_features=d, covariance_type="low_rank", rank=2),
     "factors": lambda d: te.Normal(n_features=d, covariance_type="low_rank", rank=1),
+    "table": lambda d: te.Product(
+        [
+            te.Laplace(),
+            te.Poisson(),
+            te.StudentT(),
+            te.Normal(n_features=d),
+            te.Categorical(n_categories=3),
+            te.LogNormal(),
+        ]
+    ),
 }
 
 
 def about_one(sums):
     parts = (sums.inputs, sums.outputs) if isinstance(sums, Bordered) else (sums,)
     return sums.about(*(torch.ones_like(part.origin) for part in parts))
+
+
+def e_step(model, x, weight, backend):
+    found = model.e_step(x, sample_weight=weight, backend=backend)
+    return [
+        found.log_likelihood,
+        *tensors_of(tree_map_only((Moments, Bordered), about_one, found.sums)),
+    ]
 
 
 @pytest.mark.parametrize("family", LINEAR | ON_THE_HOST)
@@ -127,13 +145,86 @@ def test_other_families_scores_and_statistics(case, family):
         x[torch.rand_like(x) < 0.2] = torch.nan
     model, found = placed(oracle, backend), []
     for one, rows, name in ((model, x, backend), (oracle.double(), x.double(), "torch")):
-        scores = one(rows, sample_weight=weight, backend=name)
-        sums = one.e_step(rows, sample_weight=weight, backend=name).sums
-        sums = tree_map_only((Moments, Bordered), about_one, sums)
-        by_values = torch.autograd.grad(scores.sum(), list(one.components.parameters()))
-        found.append([scores, one.posterior(rows, backend=name), *tensors_of(sums), *by_values])
+        scores, posterior = (
+            one(rows, sample_weight=weight, backend=name),
+            one.posterior(rows, backend=name),
+        )
+        total = scores.sum() + posterior[:, 0].sum()
+        by_values = torch.autograd.grad(total, list(one.components.parameters()))
+        found.append([scores, posterior, *e_step(one, rows, weight, name), *by_values])
     for ours, theirs in zip(*found):
         close(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+@pytest.mark.parametrize("family", LINEAR | ON_THE_HOST)
+def test_a_family_alone_and_its_gradient_by_x(family, batch):
+    model = (LINEAR | ON_THE_HOST)[family](3).double()
+    for size in batch:
+        model = model.repeated(0, size, afresh=True)
+    x, upstream, found = model.sample(150).view(150, -1, model.n_features)[:, 0], None, []
+    for name in ("numba", "torch"):
+        rows = x.clone().requires_grad_(not model.discrete and family != "table")
+        scores = model(rows, backend=name)
+        upstream = torch.randn_like(scores) if upstream is None else upstream
+        by = torch.autograd.grad(
+            scores, [*model.parameters(), *[rows] * rows.requires_grad], upstream
+        )
+        found.append([scores, *by, *e_step(model, x, None, name)])
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("family", ["gamma", "laplace", "weibull"])
+def test_a_mixture_s_gradient_by_x(case, family):
+    backend, dtype, (n, d, k, _) = case
+    if backend == "triton" and family in ON_THE_HOST:
+        pytest.skip("only the host has its kernel")
+    oracle = te.Mixture((LINEAR | ON_THE_HOST)[family](d), k, dtype=dtype)
+    x, upstream = oracle.sample(n), torch.randn(n, dtype=dtype)
+    found = gradients(placed(oracle, backend), x, upstream, backend)[0]
+    close(found, gradients(oracle.double(), x.double(), upstream, "torch")[0], dtype)
+
+
+def test_a_product_keeps_exact_zeros_and_survives_overflow():
+    coins, normal = (
+        te.Bernoulli(probs=[[0.0], [0.5]]),
+        te.Normal(mean=[[0.0], [3.0]], covariance=1.0),
+    )
+    model = te.Mixture(
+        te.Product([coins, normal, te.Categorical(probs=[[[1.0, 0.0]], [[0.5, 0.5]]])])
+    )
+    x = torch.tensor([[0, 0.1, 0], [1, 0.2, 0], [0, 2, 1], [1, 1e25, 0], [2, 0, 0]])
+    for rows in (x[:3], x[:4], x):
+        for call in (model, model.posterior):
+            assert_close(call(rows, backend="numba"), call(rows, backend="torch"))
+    for rows in (x[:3], x[:4]):
+        assert_close(*(model.predict(rows, backend=name) for name in ("numba", "torch")))
+        assert_close(
+            *(e_step(model, rows, None, name) for name in ("numba", "torch")), rtol=1e-5, atol=1e-5
+        )
+    rows, model = x[:3].double(), model.double()
+    assert torch.autograd.gradgradcheck(
+        lambda z: model(torch.cat([rows[:, :1], z, rows[:, 2:]], 1), backend="numba"),
+        rows[:, 1:2].clone().requires_grad_(),
+    )
+
+
+@pytest.mark.parametrize("family", [te.Normal, te.StudentT])
+@pytest.mark.parametrize(("apart", "expands"), [(3, True), (1e7, False)])
+def test_wide_low_rank_by_shared_products(family, apart, expands):
+    model = te.Mixture(family(n_features=130, covariance_type="low_rank", rank=3), 3).double()
+    with torch.no_grad():
+        model.components.location.raw.mul_(apart).add_(100)
+    x, weight, found = model.sample(200), torch.rand(200), []
+    assert model.components._expands(model.read(x, "auto")[0]) == expands
+    for size in (200, 100):  # fewer rows take each model's own deviations
+        scores = torch.cat([model(rows) for rows in x.split(size)])
+        by_values = torch.autograd.grad(scores @ weight.double(), list(model.parameters()))
+        stepped = copy.deepcopy(model)
+        parts = zip(x.split(size), weight.split(size))
+        stepped.m_step(sum(model.e_step(rows, sample_weight=own) for rows, own in parts))
+        found.append([scores, *by_values, *stepped.parameters()])
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("family", ON_THE_HOST)
@@ -172,9 +263,11 @@ def test_linear_kernels_keep_exact_zeros(backend):
     assert_close(values(model), textbook(oracle, possible, 1))
 
 
-def gradients(model, x, upstream, backend):
+def gradients(model, x, upstream, backend, with_posterior=False):
     x = x.to(model.device).requires_grad_()
     total = (model(x, backend=backend) * upstream.to(model.device)).sum()
+    if with_posterior:
+        total = total + model.posterior(x, backend=backend)[..., 0].sum()
     return torch.autograd.grad(total, [x, *model.parameters()])
 
 
@@ -183,8 +276,9 @@ def test_backward_of_a_batch_of_models(case, kind):
     backend, dtype, shape = case
     oracle, x = specimen(*shape[:3], min(shape[3], 5), kind, dtype, batch=(2,))
     upstream = torch.randn(len(x), 2, dtype=dtype)
-    found = gradients(placed(oracle, backend), x, upstream, backend)
-    for ours, theirs in zip(found, gradients(oracle.double(), x.double(), upstream, "torch")):
+    both = backend == "numba" or (shape == TRITON_SHAPES[1] and "tied" not in kind)
+    found = gradients(placed(oracle, backend), x, upstream, backend, both)
+    for ours, theirs in zip(found, gradients(oracle.double(), x.double(), upstream, "torch", both)):
         if theirs.abs().max() > 1e-12:  # one component's weight has no gradient
             close(ours, theirs, dtype)
 

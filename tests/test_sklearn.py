@@ -129,3 +129,14 @@ def test_tied_forms_that_scikit_learn_lacks_convert(kind):
     te.em(model, X)
     with torch.no_grad():
         assert_allclose(to_sklearn(model).score_samples(X), model(X))
+
+
+def test_predictions_follow_edited_attributes():
+    x = np.random.default_rng(0).standard_normal((50, 2))
+    ours = GaussianMixture(2, n_init=1, random_state=0).fit(x)
+    theirs, before = to_sklearn(from_sklearn(ours)), ours.score_samples(x)
+    for one in (ours, theirs):
+        one.means_[0] += 1
+        one.precisions_cholesky_ = 2 * one.precisions_cholesky_
+    assert np.allclose(ours.score_samples(x), theirs.score_samples(x))
+    assert not np.allclose(ours.score_samples(x), before)

@@ -262,11 +262,11 @@ class Hooks(nn.Module):
 
     # Speed and memory.
 
-    def width(self, rows: Rows) -> int:
+    def width(self, rows: Rows) -> float:
         """The numbers that the largest temporary holds for each row."""
         return self.batch_shape.numel() * self.n_features
 
-    def fused_width(self, rows: Rows) -> int:
+    def fused_width(self, rows: Rows) -> float:
         """`width` when `fuse` serves a mixture, which then stores no scores."""
         return self.width(rows)
 

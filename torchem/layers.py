@@ -103,8 +103,8 @@ class MixtureHead(Mixture):
         overflowed = scores.is_cpu and not all_finite(scores)
         return super().log_density(rows) if overflowed else scores
 
-    def width(self, rows: Rows) -> int:
-        return -(-super().width(rows) // 64)  # autograd keeps every chunk's temporaries anyway
+    def width(self, rows: Rows) -> float:
+        return super().width(rows) / 64  # autograd keeps every chunk's temporaries anyway
 
 
 class MixturePrior(GaussianMixture):

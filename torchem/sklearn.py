@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -31,6 +32,11 @@ from .statistics import Moments
 __all__ = ["GaussianMixture", "from_sklearn", "to_sklearn"]
 
 
+_FITTED = ("weights_", "means_", "precisions_cholesky_")
+# Outside the estimators, whose attributes a prediction must not change.
+_MODULES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
 def _dtype(array: np.ndarray) -> torch.dtype:
     return torch.float32 if array.dtype == np.float32 else torch.float64
 
@@ -54,6 +60,18 @@ def from_sklearn(estimator: Any, device: Any = None) -> modules.GaussianMixture:
     for slot in model.find():
         slot.settle()
     return model
+
+
+def _module_of(estimator: Any) -> modules.GaussianMixture:
+    """`from_sklearn`, kept while the attributes stay as they are, since users may edit them."""
+    check_is_fitted(estimator)
+    arrays = [np.asarray(getattr(estimator, name)) for name in _FITTED]
+    form = estimator.covariance_type, estimator.device, *(array.dtype for array in arrays)
+    kept = _MODULES.get(estimator)
+    if not (kept and kept[0] == form and all(map(np.array_equal, kept[1], arrays))):
+        copies = [array.copy() for array in arrays]
+        kept = _MODULES[estimator] = form, copies, from_sklearn(estimator, estimator.device)
+    return kept[2]
 
 
 @torch.no_grad()
@@ -292,8 +310,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     @torch.no_grad()
     def _infer(self, name: str, X: Any) -> np.ndarray:
-        model = from_sklearn(self, self.device)
-        return getattr(model, name)(self._check(X)).cpu().numpy()
+        return getattr(_module_of(self), name)(self._check(X)).cpu().numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         return self._infer("predict", X)
@@ -311,7 +328,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     @torch.no_grad()
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows and their components, in random order."""
-        model = from_sklearn(self)
+        model = _module_of(self) if self.device is None else from_sklearn(self)
         if n_samples < 1:
             raise ValueError(f"n_samples must be at least 1, not {n_samples}.")
         generator = torch.Generator().manual_seed(
@@ -327,8 +344,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def _criterion(self, X: Any, penalty: Any) -> float:
         scores = self.score_samples(X)
         return float(
-            penalty(len(scores)) * from_sklearn(self).n_parameters
-            - 2 * scores.sum(dtype=np.float64)
+            penalty(len(scores)) * _module_of(self).n_parameters - 2 * scores.sum(dtype=np.float64)
         )
 
     def aic(self, X: Any) -> float:

@@ -43,6 +43,8 @@ class Alternatives(Composite):
     def view(self, index: int, rows: Rows) -> Rows:
         return rows
 
+    glance = view
+
     def own_shares(self, index: int, rows: Rows, shares: Tensor) -> Tensor:
         return shares.select(-2, index)
 

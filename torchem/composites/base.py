@@ -139,11 +139,15 @@ class Composite(Model):
         for _, part, own in self._spreads(spread):
             yield from part.leaves(own)
 
-    def width(self, rows: Rows) -> int:
-        # A sample shows the parts' needs, without a view of a block that may be large.
+    def glance(self, index: int, rows: Rows) -> Rows:
+        """Rows that show a part's needs, without a copy of a block that may be large."""
         probe = rows.remember("probe", lambda: rows[:: max(1, len(rows) // _PROBED_ROWS)])
-        widths = (part.width(self.view(i, probe)) for i, part in self._indexed())
-        return -(-(self.batch_shape.numel() + self.n_features) // 2) + sum(widths)
+        return self.view(index, probe)
+
+    def width(self, rows: Rows) -> float:
+        # The parts take turns, and each keeps a little until its statistics are taken.
+        widths = [part.width(self.glance(i, rows)) for i, part in self._indexed()]
+        return (self.batch_shape.numel() + self.n_features) / 32 + max(*widths, sum(widths) / 4)
 
     def combine(self, rows: Rows, scores: list[Tensor]) -> Tensor:
         """The composite's scores from its parts'."""

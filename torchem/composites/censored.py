@@ -107,7 +107,7 @@ class Censored(Composite):
         parts += [self.base.log_density(known)] if len(known) or not parts else []
         return torch.cat([part.double() for part in parts], -1)[..., places] + verdict
 
-    def width(self, rows: Rows) -> int:
+    def width(self, rows: Rows) -> float:
         return super().width(rows) + 8 * self.batch_shape.numel() * self.n_latent
 
     def closed_form_slots(self) -> list[Slot]:

@@ -119,10 +119,10 @@ class Markov(Switch):
     def fuses(self, rows: Rows) -> bool:
         return rows.x.is_cpu
 
-    def width(self, rows: Rows) -> int:
+    def width(self, rows: Rows) -> float:
         # The emissions make chunks of their own, and the messages need not be cached.
         k = self.n_components
-        return -(-self.batch_shape.numel() * k * (4 * k if self.moves.conditional else 1) // 16)
+        return self.batch_shape.numel() * k * (4 * k if self.moves.conditional else 1) / 16
 
     def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
         posterior = self.responsibilities(rows) * shares.unsqueeze(-2)
@@ -142,7 +142,7 @@ class Markov(Switch):
         pieces = list(emissions.chunks([self.below(rows)]))
 
         def cast(piece: Rows, shares: Tensor) -> Tensor:
-            return shares if emissions.is_leaf and emissions.fuses(piece) else shares.double()
+            return shares if emissions.n_latent == 1 and emissions.fuses(piece) else shares.double()
 
         if len(pieces) == 1:
             scores, collect = emissions.examine(pieces[0])

@@ -148,12 +148,12 @@ class Mixture(Switch):
     def fuses(self, rows: Rows) -> bool:
         return self.components.fuses(rows)
 
-    def width(self, rows: Rows) -> int:
+    def width(self, rows: Rows) -> float:
         k = self.components.batch_shape.numel()
-        if self.components.is_leaf and self._may_fuse(rows):
+        if self.components.n_latent == 1 and self._may_fuse(rows):
             # The result need not be cached.
             return self.batch_shape.numel() // 16 + self.components.fused_width(rows)
-        return max(self.components.width(rows), -(-k // 4))
+        return max(self.components.width(rows), k / 4)
 
     def log_density(self, rows: Rows) -> Tensor:
         if torch.compiler.is_compiling() and rows.labels is None and not self.conditional:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..data import Rows
 from ..families.arguments import Shape
+from ..kernels import Fused, FusedSum
 from ..model import Model, as_columns
 from ..parameters import Device
 from .base import Composite, assemble
@@ -50,11 +51,33 @@ class Product(Composite):
     def named_parts(self) -> dict[str, Model]:
         return {f"parts.{index}": part for index, part in enumerate(self.parts)}
 
-    def own_x(self, index: int, x: Tensor) -> Tensor:
+    def _select(self, index: int, x: Tensor) -> Tensor:
         own = self.columns[index]
-        if own == list(range(own[0], own[0] + len(own))):
-            return x[:, own[0] : own[0] + len(own)].contiguous()
-        return x[:, own]
+        consecutive = own == list(range(own[0], own[0] + len(own)))
+        return x[:, own[0] : own[0] + len(own)] if consecutive else x[:, own]
+
+    def own_x(self, index: int, x: Tensor) -> Tensor:
+        return self._select(index, x).contiguous()
+
+    def glance(self, index: int, rows: Rows) -> Rows:
+        key = self.token, "glance", index
+        return rows.remember(key, lambda: rows.but(x=self._select(index, rows.x)))
+
+    def fuses(self, rows: Rows) -> bool:
+        flat = rows.plan.backend != "triton" and not any(isinstance(p, Product) for p in self.parts)
+        return (
+            flat
+            and self.n_latent == 1
+            and all(part.fuses(self.glance(i, rows)) for i, part in self._indexed())
+        )
+
+    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
+        zeros = torch.zeros_like(log_weights)
+        parts: list[Any] = [
+            part.fuse(self.view(i, rows), zeros if i else log_weights)
+            for i, part in self._indexed()
+        ]
+        return None if any(part is None for part in parts) else FusedSum(parts)
 
     def _joined(self, pieces: list[Tensor]) -> Tensor:
         """The parts' columns, on the last axis, back in order."""

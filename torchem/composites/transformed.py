@@ -15,7 +15,7 @@ from ..families.covariance import Scatter
 from ..families.elliptical import Elliptical
 from ..kernels import Fused
 from ..model import Model
-from ..numerics import all_finite, all_hold, weighted_total
+from ..numerics import all_finite, all_hold, holds_at_ends, weighted_total
 from ..parameters import Device, Positive, Slot
 from .base import Composite, assemble
 
@@ -79,7 +79,10 @@ class Transformed(Composite):
         x = x.double()
         y = self.transform.inv(x)
         if self._by_column:
-            inside = self._in_range(x) if all_finite(y) else self._in_range(x) & y.isfinite()
+            # A bijection of one column is monotone, so its range is an interval.
+            if (finite := all_finite(y)) and holds_at_ends(self._in_range, x):
+                return x.new_ones((), dtype=torch.bool).expand(x.shape), x, y
+            inside = self._in_range(x) if finite else self._in_range(x) & y.isfinite()
         else:
             inside = (self.transform.codomain.check(x) & y.isfinite().all(-1)).unsqueeze(-1)
         if not all_hold(inside):
@@ -133,10 +136,10 @@ class Transformed(Composite):
             fused.unpack = lambda moments: (unpack(moments),)
         return fused
 
-    def width(self, rows: Rows) -> int:
+    def width(self, rows: Rows) -> float:
         if self.base.n_features != self.n_features:
             return super().width(rows)
-        return self.base.width(rows) + -(-self.n_features // 8)
+        return self.base.width(rows) + self.n_features / 8
 
     def combine(self, rows: Rows, scores: list[Tensor]) -> Tensor:
         return scores[0] + self._inverted(rows)[1]

@@ -134,7 +134,7 @@ class Rows:
                     leaf.memo = {}
         return value
 
-    def chunks(self, width: int) -> list[Rows]:
+    def chunks(self, width: float) -> list[Rows]:
         """Pieces that are small enough for temporaries of `width` numbers a row."""
         if torch.compiler.is_compiling() or (size := chunk_size(self.x, width)) >= len(self):
             return [self]

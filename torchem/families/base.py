@@ -117,7 +117,10 @@ class Family(Model):
             n, *event = raw.shape[axis:]
             flat = raw.expand(*self.batch_shape, n, *event).reshape(-1, *event)
             places = index * n + torch.arange(n, device=index.device) if n > 1 else index
-            picked[name] = flat.index_select(0, places)
+            alone = len(flat) == 1
+            picked[name] = (
+                flat.expand(len(index), *event) if alone else flat.index_select(0, places)
+            )
         return picked
 
     def user_value(self, name: str) -> Tensor:

@@ -70,10 +70,10 @@ class Bernoulli(ExponentialFamily):
             else super().plain_density(rows)
         )
 
-    def fused_width(self, rows: Rows) -> int:
+    def fused_width(self, rows: Rows) -> float:
         """A fit's rows have been checked, so `compact` mostly leaves them as they are."""
         as_they_are = rows.memo is not None and not self.integrates(rows)
-        return -(-super().fused_width(rows) // (4 if as_they_are else 1))
+        return super().fused_width(rows) / (4 if as_they_are else 1)
 
     def compact(self, coefficients: list[Tensor], partition: Tensor) -> tuple[list[Tensor], Tensor]:
         successes, failures = coefficients

@@ -90,18 +90,18 @@ class Categorical(Columnwise):
 
         return rows.remember((self.token, "cells"), compute)
 
-    backend = Columnwise.host_backend
+    backend = Columnwise.table_backend
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
         cells = cells_of(self, rows, lambda x: (x, self.n_categories, None))
         return cells.fuse(backend, self.log_probs(), log_weights, lambda counts: counts)
 
-    def plain_width(self, rows: Rows) -> int:
+    def plain_width(self, rows: Rows) -> float:
         k = self.batch_shape.numel()
         return (
             k * self.n_features * self.n_categories
             if self.conditional
-            else -(-k * self.n_features // 16)
+            else k * self.n_features / 16
         )
 
     def plain_density(self, rows: Rows) -> Tensor:
@@ -168,20 +168,21 @@ class Categorical(Columnwise):
             index = torch.arange(len(index), device=index.device)
         else:
             table = self.constants()["probs"]
-        if table.numel() == self.n_categories:
-            steps = table.flatten().softmax(0).cumsum(0)
-            uniform = draw("uniform", (index.shape[0], 1), steps.dtype, index.device, generator)
-            if sampler := select_sampler(uniform):
-                return sampler.count_below(steps / steps[-1], uniform)
-            return torch.searchsorted(steps / steps[-1], uniform, right=True)
-        # One sorted sequence of every row's cumulative sums: unlike multinomial, any size works.
-        cumulative = table.softmax(-1).reshape(-1, self.n_categories).cumsum(-1)
-        table_rows = torch.arange(len(cumulative), device=index.device)
-        steps = (cumulative / cumulative[:, -1:] + 2 * table_rows[:, None]).flatten()
-        row = table_rows.view(-1, self.n_features)[index]
-        uniform = draw("uniform", row.shape, steps.dtype, row.device, generator)
-        target = torch.minimum(uniform + 2 * row, (2 * row + 1).double().nextafter(uniform * 0))
-        return torch.searchsorted(steps, target, right=True) - row * self.n_categories
+        if self.n_categories == 1:
+            return index.new_zeros(index.shape[0], self.n_features)
+        steps = table.softmax(-1).cumsum(-1).reshape(-1, self.n_features, self.n_categories)
+        steps = steps / steps[..., -1:]
+        shape = index.shape[0], self.n_features
+        uniform = draw("uniform", shape, steps.dtype, index.device, generator)
+        if sampler := select_sampler(uniform):
+            return sampler.count_below(steps, index, uniform)
+        if steps.numel() == self.n_categories:
+            return torch.searchsorted(steps.view(-1), uniform, right=True)
+        # One sorted sequence of every line's steps: unlike multinomial, any size works.
+        lines = torch.arange(steps.shape[:2].numel(), device=index.device).view(steps.shape[:2])
+        steps, line = (steps + 2 * lines.unsqueeze(-1)).flatten(), lines[index]
+        target = torch.minimum(uniform + 2 * line, (2 * line + 1).double().nextafter(uniform * 0))
+        return torch.searchsorted(steps, target, right=True) - line * self.n_categories
 
     def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
         probs = average(self.raws(rows.given)["probs"].softmax(-1).flatten(-2), shares, axes)

@@ -1,12 +1,13 @@
 """Families that are written one entry at a time, with parameters that broadcast."""
 
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, distributions
 
 from ..data import Rows
-from ..hooks import Request, Start
+from ..hooks import Collect, Request, Start
 from ..kernels import KERNEL_CHUNKS, Fused, select_host
 from ..numerics import all_hold, holds_at_ends
 from ..parameters import Slot
@@ -83,11 +84,14 @@ class Columnwise(Family):
     def _absent(self, x: Tensor) -> Tensor:
         return x.isnan().all(-1, keepdim=True) if self.joint else x.isnan()
 
+    def _supports_all(self, x: Tensor) -> bool:
+        """A quick test for many entries, where the support is an interval or its whole numbers."""
+        if self.joint or self.branches or not holds_at_ends(self.supports, x):
+            return False
+        return not (self.discrete and any(x.frac().aminmax()))
+
     def screen(self, x: Tensor, integrates: bool) -> Screened:
-        interval = not (self.discrete or self.joint or self.branches)
-        if (interval and holds_at_ends(self.supports, x)) or all_hold(
-            inside := self.supports(x.detach())
-        ):
+        if self._supports_all(x.detach()) or all_hold(inside := self.supports(x.detach())):
             return Screened(x, None, None)
         bad = ~(inside | self._absent(x)) if integrates else ~inside
         verdict = x.new_zeros(x.shape[0], dtype=torch.float64).masked_fill(bad.any(-1), -torch.inf)
@@ -105,15 +109,18 @@ class Columnwise(Family):
     def backend(self, rows: Rows) -> Any:
         return None
 
-    def host_backend(self, rows: Rows) -> Any:
-        """For the kernels that only the host has, which give no gradient by x."""
-        if self.conditional or not self.batch_shape or rows.x.requires_grad:
-            return None
-        return select_host(rows.x, self.batch_shape.numel(), rows.plan)
+    def _host_backend(self, rows: Rows) -> Any:
+        return (
+            None if self.conditional else select_host(rows.x, self.batch_shape.numel(), rows.plan)
+        )
+
+    def table_backend(self, rows: Rows) -> Any:
+        """For the host's lookups, which give no gradient by x."""
+        return None if rows.x.requires_grad else self._host_backend(rows)
 
     def gapless_backend(self, rows: Rows) -> Any:
-        """For those of them that cannot integrate NaN out."""
-        return None if self.integrates(rows) else self.host_backend(rows)
+        """For the host's kernels that cannot integrate NaN out."""
+        return None if self.integrates(rows) else self._host_backend(rows)
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
         raise NotImplementedError
@@ -134,16 +141,21 @@ class Columnwise(Family):
     def _has_sums(self) -> bool:
         return bool(self.closed_form) and not self.predictors()
 
-    def fused_width(self, rows: Rows) -> int:
-        return -(-self.n_features // KERNEL_CHUNKS)
+    def fused_width(self, rows: Rows) -> float:
+        return self.n_features / KERNEL_CHUNKS
 
-    def width(self, rows: Rows) -> int:
+    def width(self, rows: Rows) -> float:
         if self.fuses(rows):
-            return self.fused_width(rows) + -(-self.batch_shape.numel() // 16)
+            return self.fused_width(rows) + self.batch_shape.numel() / 16
         return self.plain_width(rows)
 
     def log_density(self, rows: Rows) -> Tensor:
         return fused.scores() if (fused := self.fuse(rows)) else self.plain_density(rows)
+
+    def examine(self, rows: Rows) -> tuple[Tensor, Collect]:
+        if not (self._has_sums and (fused := self.fuse(rows))):
+            return super().examine(rows)
+        return fused.scores(), partial(fused.sums, plan=rows.plan)
 
     def statistics(self, rows: Rows, shares: Tensor) -> Any:
         if not self._has_sums:
@@ -153,7 +165,7 @@ class Columnwise(Family):
             fused.sums(shares, rows.plan) if fused else self.plain_statistics(rows, shares.double())
         )
 
-    def plain_width(self, rows: Rows) -> int:
+    def plain_width(self, rows: Rows) -> float:
         return super().width(rows)
 
     def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:

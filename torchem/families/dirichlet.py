@@ -65,10 +65,10 @@ class Dirichlet(ExponentialFamily):
         return x > 0
 
     def supports(self, x: Tensor) -> Tensor:
-        return (x > 0).all(-1, True) & ((x.sum(-1, True) - 1).abs() <= 0.011)
+        return (x.amin(-1, True) > 0) & ((x.sum(-1, True) - 1).abs() <= 0.011)
 
     def terms(self, x: Tensor) -> list[Tensor]:
-        return [(x / x.sum(-1, True)).log()]  # rounded proportions are put back on the simplex
+        return [(x / x.sum(-1, True)).log_()]  # rounded proportions are put back on the simplex
 
     def natural(self, concentration: Tensor) -> tuple[list[Tensor], Tensor]:
         return [concentration.expm1()], _log_beta(concentration.exp()).unsqueeze(-1)

@@ -13,6 +13,7 @@ from ..draws import draw
 from ..kernels import Fused, Gaussians, plain, select, select_host
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments
+from . import factors
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family, average
 from .covariance import LowRank, Scatter
@@ -22,6 +23,8 @@ from .surveys import Survey, factor_sums
 __all__ = ["Ellipsoid", "Measured"]
 
 _MOST_DENSE = 128
+# With fewer deviations than this, forming them all is as cheap.
+_FEWEST_EXPANDED = 1 << 16
 
 
 class Measured(NamedTuple):
@@ -140,11 +143,16 @@ class Ellipsoid(Family):
             )
         return constant and not self._has_gaps(rows)
 
+    def _expands(self, rows: Rows) -> bool:
+        """Whether `factors` serves."""
+        if not self.structure.rank or self.predictors() or self._has_gaps(rows):
+            return False
+        large = rows.x.numel() * self.batch_shape.numel() >= _FEWEST_EXPANDED
+        return large and factors.expands(rows.x, self.location.read(), self.scatter.read())
+
     def gaussians(self, log_weights: Tensor | None = None) -> Gaussians:
-        """The kernels' view: the last batch axis is K, or a new one if there is none."""
+        """The kernels' view, in which the last batch axis is K."""
         mean, raw, d = self.location.read(), self.scatter.read(), self.n_features
-        if not self.batch_shape:
-            mean, raw = mean[None], raw[None]
         log_scales, whitener = self.structure.whitening(raw)
         if whitener.shape[-1] != d:
             log_scales, whitener = (t.expand(*t.shape[:-1], d) for t in (log_scales, whitener))
@@ -161,12 +169,11 @@ class Ellipsoid(Family):
 
     def _scores(self, rows: Rows, gaussians: Gaussians) -> Tensor:
         backend = self._backend(rows)
-        scores = (
+        return (
             Fused(backend, rows.x, gaussians).scores()
             if backend
             else plain.scores(rows.x, gaussians)
         )
-        return scores if self.batch_shape else scores[0]
 
     def from_moments(self, moments: Moments, count: Tensor) -> Moments | Bordered:
         """The M-step's sums, from a kernel's moments of rows whose shares add up to `count`."""
@@ -175,21 +182,20 @@ class Ellipsoid(Family):
         return factor_sums(self.scatter.read(), moments.about(self.location.read()), count)
 
     def _moments(self, rows: Rows, weights: Tensor, shares: Tensor) -> Moments | Bordered:
-        alike, weights = weights is shares, weights if self.batch_shape else weights[None]
         if backend := self._backend(rows):
             moments = Fused(backend, rows.x, self.gaussians()).sums(weights, rows.plan)
         else:
-            origin = self.location.read().view(*weights.shape[:-1], -1)
-            moments = plain.moments(rows.x, weights, origin, self.structure.full)
-        moments = moments if self.batch_shape else moments.map(lambda part: part[0])
-        return self.from_moments(moments, moments.count if alike else shares.sum(-1))
+            moments = plain.moments(rows.x, weights, self.location.read(), self.structure.full)
+        return self.from_moments(moments, moments.count if weights is shares else shares.sum(-1))
 
-    def width(self, rows: Rows) -> int:
+    def width(self, rows: Rows) -> float:
         k, d = self.batch_shape.numel(), self.n_features
         if self.fuses(rows):
-            return -(-k // 16)  # only the result, which need not be cached
+            return k / 16  # only the result, which need not be cached
         if self._is_plain(rows):
             return plain.width(rows.x, k, self.structure.full)
+        if self._expands(rows):  # larger chunks, because each prepares the slopes again
+            return (d + k * (self.structure.rank + 1)) / 8
         extra = rows.given[:1].numel() if self._regresses and rows.given is not None else 0
         if not self._has_gaps(rows):
             return k * (d + extra)
@@ -202,7 +208,7 @@ class Ellipsoid(Family):
                 ),
             )
         # Larger chunks, because each has its own patterns to invert.
-        return -(-k * (d + extra + self.structure.rank**2) // 4)
+        return k * (d + extra + self.structure.rank**2) / 4
 
     def _survey(self, rows: Rows) -> tuple[Survey, Tensor, Gaps | None]:
         """With the location, `(*batch, D, n)` or with 1 in place of n."""
@@ -224,6 +230,11 @@ class Ellipsoid(Family):
             )
             log_det = -2 * offset.reshape(*self.batch_shape, 1) - d * math.log(2 * math.pi)
             return Measured(distance, log_det, d, partial(self._moments, rows))
+        if self._expands(rows):
+            distance, log_det, sums = factors.measure(
+                rows.x, self.location.read(), self.scatter.read()
+            )
+            return Measured(distance, log_det, d, sums)
         survey, centre, gaps = self._survey(rows)
 
         def collect(weights: Tensor, shares: Tensor) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..data import Rows
 from ..hooks import Request
-from ..kernels import KERNEL_CHUNKS, Fused, FusedLinear, Linear, select
+from ..kernels import KERNEL_CHUNKS, Fused, FusedLinear, Linear, is_traced, select
 from ..numerics import finite, log_product, masked_product
 from ..priors import Anchor, Conjugate, Prior
 from ..statistics import Moments
@@ -73,7 +73,7 @@ class ExponentialFamily(Columnwise):
         """The terms side by side, then if NaN is integrated what was observed; and any base."""
         integrates = self.integrates(rows)
 
-        def of_chunk(chunk: Tensor) -> tuple[Tensor, Any]:
+        def of_chunk(chunk: Tensor) -> tuple[list[Tensor], Any]:
             x, inside, base = self.screen(
                 chunk.type(torch.promote_types(chunk.dtype, dtype)), integrates
             )
@@ -90,19 +90,32 @@ class ExponentialFamily(Columnwise):
                     if inside is None
                     else inside.to(x.dtype)
                 )
-            return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).type(dtype), base
+            return parts, base
 
         def compute() -> tuple[Tensor, Any]:
-            chunks = [piece.x for piece in rows.but().chunks(-(-self.n_features // 4))]
-            if len(chunks) == 1:
-                return of_chunk(rows.x)
-            tables, bases = zip(*map(of_chunk, chunks))
-            unchanged = all(table is chunk for table, chunk in zip(tables, chunks))
-            table = rows.x if unchanged else torch.cat(tables)
-            if all(base is None for base in bases):
-                return table, None
-            zeros = (chunk.new_zeros(len(chunk), dtype=torch.float64) for chunk in chunks)
-            return table, torch.cat([z if base is None else base for base, z in zip(bases, zeros)])
+            chunks = [piece.x for piece in rows.but().chunks(self.n_features / 4)]
+            if len(chunks) == 1 or rows.x.requires_grad or is_traced():
+                parts, base = of_chunk(rows.x)
+                return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).type(dtype), base
+            table, bases, start = rows.x, None, 0  # the rows serve until a chunk's terms differ
+            for chunk in chunks:
+                (parts, base), place = of_chunk(chunk), slice(start, start + len(chunk))
+                if table is rows.x and (len(parts), parts[0].dtype, parts[0] is chunk) != (
+                    1,
+                    dtype,
+                    True,
+                ):
+                    table = chunk.new_empty(len(rows), sum(p.shape[1] for p in parts), dtype=dtype)
+                    table[:start, : self.n_features] = rows.x[:start]
+                if table is not rows.x:
+                    torch.cat(parts, 1, out=table[place])
+                if base is not None:
+                    bases = (
+                        chunk.new_zeros(len(rows), dtype=torch.float64) if bases is None else bases
+                    )
+                    bases[place] = base
+                start = place.stop
+            return table, bases
 
         return rows.remember((self.token, n_terms, dtype), compute)
 
@@ -122,7 +135,7 @@ class ExponentialFamily(Columnwise):
         return count, sums.unflatten(-1, (-1, self.n_features))
 
     def backend(self, rows: Rows) -> Any:
-        if self.conditional or not self.batch_shape:
+        if self.conditional:
             return None
         return select(rows.x, self.batch_shape.numel(), rows.plan)
 
@@ -151,10 +164,10 @@ class ExponentialFamily(Columnwise):
         linear = Linear(weights, offset + log_weights)
         return FusedLinear(backend, terms, linear, base, unpack)
 
-    def fused_width(self, rows: Rows) -> int:
-        return -(-(self.n_terms + self.integrates(rows)) * self.n_features // KERNEL_CHUNKS)
+    def fused_width(self, rows: Rows) -> float:
+        return (self.n_terms + self.integrates(rows)) * self.n_features / KERNEL_CHUNKS
 
-    def plain_width(self, rows: Rows) -> int:
+    def plain_width(self, rows: Rows) -> float:
         k = self.batch_shape.numel()
         return k * self.n_features if self.conditional else k + self.n_terms * self.n_features
 

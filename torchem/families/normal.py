@@ -76,7 +76,7 @@ class Normal(Elliptical):
             return None
         return operators.log_sum(backend, rows.x, *self.gaussians(log_weights()))
 
-    def fused_width(self, rows: Rows) -> int:
+    def fused_width(self, rows: Rows) -> float:
         return 0
 
     def examine(self, rows: Rows) -> tuple[Tensor, Collect]:
@@ -116,7 +116,12 @@ class Normal(Elliptical):
         if few and not self.predictors() and (sampler := select_sampler(noise)):
             mean, whitener, _ = self.gaussians()
             factors = invert_lower(whitener) if full else 1 / whitener.unsqueeze(-1)
-            return sampler.colour(noise, index, mean.flatten(0, -2), factors.flatten(0, -3))
+            return sampler.colour(
+                noise,
+                index,
+                mean.reshape(-1, self.n_features),
+                factors.reshape(-1, *factors.shape[-2:]),
+            )
         centre, noise = self.colour(noise, index, generator, given)
         return noise.add_(centre)
 

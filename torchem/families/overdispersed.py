@@ -139,7 +139,7 @@ class NegativeBinomial(Columnwise):
     def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
         return {"dispersion": _LOG_DISPERSIONS}
 
-    backend = Columnwise.host_backend
+    backend = Columnwise.table_backend
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
         """Counts repeat, so the formulas are taken once for each distinct one."""
@@ -151,14 +151,13 @@ class NegativeBinomial(Columnwise):
 
         return cells.fuse(backend, self.log_pdf(cells.values, **self.raws()).mT, log_weights, sums)
 
-    def fused_width(self, rows: Rows) -> int:
+    def fused_width(self, rows: Rows) -> float:
         """Large counts may all differ, and the table then has a line for each row."""
         numbers = self.batch_shape.numel() * self.n_features
         largest = rows.remember("largest", lambda: _largest(rows.x))
-        return -(
-            -(self.n_features if largest * numbers < _TABLE_NUMBERS else 8 * numbers)
-            // KERNEL_CHUNKS
-        )
+        return (
+            self.n_features if largest * numbers < _TABLE_NUMBERS else 8 * numbers
+        ) / KERNEL_CHUNKS
 
     def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         x = self.screened(rows).x

@@ -11,6 +11,7 @@ from ..data import Rows
 from ..draws import log_gamma_draws
 from ..hooks import Collect, Request
 from ..kernels import Fused, Students, Tempered, select_host
+from ..numerics import all_finite
 from ..parameters import Positive, Slot
 from ..special import beta_tails, digamma_gap, inverse_digamma_gap, log_rising_ratio
 from .arguments import Argument, Common, Reading
@@ -82,6 +83,16 @@ class StudentT(Elliptical):
         return slot() if isinstance(slot, Slot) else slot(given)[..., 0].exp()
 
     def examine(self, rows: Rows) -> tuple[Tensor, Collect]:
+        if (fused := self.fuse(rows)) is None:
+            return self._examine(rows)
+
+        def sums(shares: Tensor) -> Any:
+            found = fused.sums(shares, rows.plan)
+            return found if all_finite(found[2]) else self._examine(rows)[1](shares)
+
+        return fused.scores(), sums
+
+    def _examine(self, rows: Rows) -> tuple[Tensor, Collect]:
         distance, log_det, size, collect = self.measure(rows)
         df = self._freedom(rows.given)
         half, log_excess = (df + size) / 2, (distance / df).log1p()
@@ -104,7 +115,7 @@ class StudentT(Elliptical):
         on_host = select_host(rows.x, self.batch_shape.numel(), rows.plan) is not None
         return on_host and not self.predictors()
 
-    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         if not (self._tempers(rows) and (backend := self._backend(rows))):
             return None
         (mean, whitener, offset), df, d = (
@@ -120,11 +131,11 @@ class StudentT(Elliptical):
         students = Students(mean, whitener, offset + _beyond_normal(df, d), df)
         return Fused(backend, rows.x, students, unpack=sums)
 
-    def fused_width(self, rows: Rows) -> int:
+    def fused_width(self, rows: Rows) -> float:
         return 0 if self._tempers(rows) else self.width(rows)
 
-    def width(self, rows: Rows) -> int:
-        return max(super().width(rows), -(-self.batch_shape.numel() // 2))
+    def width(self, rows: Rows) -> float:
+        return max(super().width(rows), 0 if self._tempers(rows) else self.batch_shape.numel() / 2)
 
     def expected_statistics(self, count: Tensor) -> Any:
         slot = self.slots["df"]

@@ -47,7 +47,7 @@ class Search:
             for family in model.families()
             for slot in family.find()
         )
-        row_cost = 40 * model.n_latent * model.batch_shape.numel() + 2 * self.numbers
+        row_cost: float = 40 * model.n_latent * model.batch_shape.numel() + 2 * self.numbers
         plan = sample.plan
         if not model.fuses(next(iter(data))) and model.device.type == "cpu":
             # Many candidates must not make a small fit wait for the compiler.

@@ -48,7 +48,7 @@ def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
     centre = drawn.x.mean(0, keepdim=True, dtype=torch.float64)
     limit, strays = _STRAY**2 * metric.closeness(drawn, centre).min(), sample[:0]
     for block in data:
-        for rows in block.chunks(-(-drawn.x.shape[1] // 32)):
+        for rows in block.chunks(max(1, drawn.x.shape[1] / 32)):
             far = (metric.closeness(model.points(rows), centre)[0] < limit).nonzero()[:, 0]
             if len(far):
                 strays = Rows.join([strays, rows[far]])

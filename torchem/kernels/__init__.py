@@ -7,6 +7,7 @@ from .fused import Fused, FusedLinear
 from .heads import head_scores
 from .products import times_rows
 from .scorers import Gaussians, Gumbels, Laplaces, Linear, Students, Table, Tempered
+from .summed import FusedSum
 from .threads import over_rows
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "KERNEL_CHUNKS",
     "Fused",
     "FusedLinear",
+    "FusedSum",
     "Gaussians",
     "Gumbels",
     "Laplaces",

@@ -25,8 +25,8 @@ def _budget(device: torch.device) -> int:
     return min(_DEVICE_BUDGET, 1 << max(free // 128, 1).bit_length() - 1)
 
 
-def chunk_size(x: Tensor, width: int) -> int:
+def chunk_size(x: Tensor, width: float) -> int:
     """The rows in a chunk whose temporaries hold `width` numbers a row. 0 needs no chunks."""
     if (n := x.shape[0]) * width <= _HOST_BUDGET:
         return max(n, 1)
-    return max(FEWEST_ROWS, _budget(x.device) // width)
+    return max(FEWEST_ROWS, int(_budget(x.device) / width))

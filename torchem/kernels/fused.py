@@ -5,7 +5,7 @@ A backend is a module with `scores`, `log_sum`, `posterior`, `nearest`, `statist
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -43,15 +43,15 @@ def _plain_chunk_size(x: Tensor, scorer: Scorer) -> int:
 
 
 def fisher_gradients(
-    backend: ModuleType, x: Tensor, scorer: Scorer, upstream: Tensor, by_x: bool
+    backend: ModuleType, x: Tensor, scorer: Scorer, by_x: bool, **upstream: Tensor
 ) -> tuple[Tensor | None, ...]:
-    """The gradient of the log-sums, from an E-step whose weights are the upstream gradient."""
-    moments, x_gradient = backend.gradients(x, scorer, upstream, by_x)
+    """An E-step whose `weight` is the gradient by the log-sums, or `shares` by the scores."""
+    moments, x_gradient = backend.gradients(x, scorer, by_x, **upstream)
     if isinstance(scorer, Standard):
         whitener = scorer.whitener
-        return None, -whitener * moments.first, moments.second / whitener, moments.count
+        return x_gradient, -whitener * moments.first, moments.second / whitener, moments.count
     if not isinstance(scorer, Gaussians | Students):
-        return None, moments.first, moments.count
+        return x_gradient, moments.first, moments.count
     others = [moments.count]
     if isinstance(scorer, Students):
         others.append((moments.count * x.shape[1] / scorer.df - moments.excess) / 2)
@@ -66,7 +66,7 @@ def fisher_gradients(
 
 
 def _recomputed_gradients(
-    name: str, kind: Any, inputs: tuple[Tensor, ...], upstream: Tensor, needed: tuple[bool, ...]
+    name: str, kind: Any, inputs: list[Tensor], upstream: Tensor, needed: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """Gradients by autograd on the torch path, one chunk's graph at a time."""
     create_graph = torch.is_grad_enabled()
@@ -91,12 +91,15 @@ def _recomputed_gradients(
         return torch.cat(by_x) if by_x else None, *totals[1:]
 
 
+def _plain_scores(x: Tensor, scorer: Scorer) -> Iterable[Tensor]:
+    return (plain.scores(rows, scorer) for rows in x.split(_plain_chunk_size(x, scorer)))
+
+
 def result_of(backend: Any, name: str, x: Tensor, scorer: Scorer) -> tuple[Tensor, bool]:
     """With whether the kernel gave it."""
     if not _overflowed(result := getattr(backend, name)(x, scorer)):
         return result, True
-    chunks = x.split(_plain_chunk_size(x, scorer))
-    return torch.cat([_FROM_SCORES[name](plain.scores(rows, scorer)) for rows in chunks], -1), False
+    return torch.cat(list(map(_FROM_SCORES[name], _plain_scores(x, scorer))), -1), False
 
 
 class _Kernel(torch.autograd.Function):
@@ -106,21 +109,23 @@ class _Kernel(torch.autograd.Function):
     ) -> Tensor:
         result, ctx.by_kernel = result_of(backend, name, x, kind(*parameters))
         ctx.backend, ctx.name, ctx.kind = backend, name, kind
-        ctx.save_for_backward(x, *parameters)
+        ctx.save_for_backward(x, *parameters, result if name == "posterior" else None)
         return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, needed, kind = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kind
-        suits = (
-            ctx.by_kernel
-            and ctx.name == "log_sum"
-            and (kind in (Gaussians, Students) or not needed[0])
-        )
-        if suits and not torch.is_grad_enabled():
-            found = fisher_gradients(ctx.backend, inputs[0], kind(*inputs[1:]), upstream, needed[0])
-        else:
-            found = _recomputed_gradients(ctx.name, kind, inputs, upstream, needed)
+        (*inputs, posterior), needed, kind = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kind
+        if torch.is_grad_enabled() or not ctx.by_kernel:
+            return (
+                None,
+                None,
+                None,
+                *_recomputed_gradients(ctx.name, kind, inputs, upstream, needed),
+            )
+        if posterior is not None:
+            upstream = posterior * (upstream - (posterior * upstream).sum(-2, keepdim=True))
+        weights = {"weight" if ctx.name == "log_sum" else "shares": upstream}
+        found = fisher_gradients(ctx.backend, inputs[0], kind(*inputs[1:]), needed[0], **weights)
         return None, None, None, *found
 
 
@@ -132,6 +137,8 @@ class Fused:
         base: added to each row's scores, `(n,)`. No parameter changes it.
         unpack: turns the kernel's moments into the family's statistics.
         ends: for `expect` on the host, where each model's own rows end.
+
+    For `scores` and `sums`, the scorer may be that of one model, with no axis of components.
     """
 
     backend: ModuleType
@@ -141,33 +148,51 @@ class Fused:
     unpack: Callable[[Any], Any] = lambda moments: moments
     ends: Tensor | None = None
 
+    def __post_init__(self) -> None:
+        self.lone = not self.scorer.offset.ndim
+        if self.lone:
+            self.scorer = type(self.scorer)(*(part.unsqueeze(0) for part in self.scorer))
+
     def _call(self, name: str) -> Tensor:
         if not torch.is_grad_enabled():
             return result_of(self.backend, name, self.x, self.scorer)[0]
         return _Kernel.apply(self.backend, name, type(self.scorer), self.x, *self.scorer)
 
-    def _whole(self, scores: Tensor) -> Tensor:
-        return scores if self.base is None else scores + self.base
+    def _masked(self, scores: Tensor) -> Tensor:
+        """With -inf in place of what stands for it in the kernel."""
+        return scores
 
-    def _may_be_impossible(self) -> bool:
-        """Whether a row may have probability 0 in a way that the kernel does not see."""
-        return self.base is not None and not all_finite(self.base)
+    def _whole(self, scores: Tensor) -> Tensor:
+        return self._masked(scores) if self.base is None else self._masked(scores) + self.base
+
+    def _base_total(self, weight: Tensor | None) -> Tensor | float:
+        return 0.0 if self.base is None else weighted_total(self.base, weight)
+
+    def _exact_scores(self) -> Iterable[Tensor]:
+        """In chunks, by the torch path."""
+        return _plain_scores(self.x, self.scorer)
+
+    def _nearest(self) -> tuple[Tensor, Tensor]:
+        return self.backend.nearest(self.x, self.scorer)
 
     def scores(self) -> Tensor:
-        return self._whole(self._call("scores"))
+        scores = self._call("scores")
+        return self._whole(scores.squeeze(0) if self.lone else scores)
 
     def log_sum(self) -> Tensor:
         return self._whole(self._call("log_sum"))
 
     def posterior(self) -> Tensor:
-        return normalize(self.scores())[1] if self._may_be_impossible() else self._call("posterior")
+        posterior = self._call("posterior")
+        if self.base is None or all_finite(self.base):
+            return posterior
+        return posterior * self.base.detach().exp().where(~self.base.isfinite(), 1.0)
 
     def nearest(self) -> tuple[Tensor, Tensor]:
         """The highest score and its component."""
-        peak, labels = self.backend.nearest(self.x, self.scorer)
+        peak, labels = self._nearest()
         if peak.is_cpu and not all_finite(peak):
-            chunks = self.x.split(_plain_chunk_size(self.x, self.scorer))
-            peaks, indices = zip(*(plain.scores(rows, self.scorer).max(-2) for rows in chunks))
+            peaks, indices = zip(*(scores.max(-2) for scores in self._exact_scores()))
             peak, labels = torch.cat(peaks, -1), torch.cat(indices, -1)
         return self._whole(peak), labels
 
@@ -176,12 +201,12 @@ class Fused:
         total, moments = self._statistics(plan, "weight", weight)
         if _overflowed(total):
             return None
-        total = total if self.base is None else total + weighted_total(self.base, weight)
-        return total, moments.count, self.unpack(moments)
+        return total + self._base_total(weight), moments.count, self.unpack(moments)
 
     def sums(self, shares: Tensor, plan: Plan) -> Any:
         """The family's sums under given weights `(*batch, K, n)`."""
-        return self.unpack(self._statistics(plan, "shares", shares)[1])
+        moments = self._statistics(plan, "shares", shares.unsqueeze(0) if self.lone else shares)[1]
+        return self.unpack(moments.map(lambda part: part[0]) if self.lone else moments)
 
     def _statistics(self, plan: Plan, name: str, weights: Tensor | None) -> tuple[Tensor, Any]:
         """Weights of any scale, brought into float32's range and back."""
@@ -205,13 +230,13 @@ class FusedLinear(Fused):
             linear = Linear(linear.coefficients.clamp_min(_IMPOSSIBLE), linear.offset)
         super().__init__(backend, terms, linear, *others)
 
-    def _whole(self, scores: Tensor) -> Tensor:
-        if self.has_zeros:
-            scores = scores.masked_fill(scores < _IMPOSSIBLE / 1e6, -torch.inf)
-        return super()._whole(scores)
+    def _masked(self, scores: Tensor) -> Tensor:
+        return (
+            scores.masked_fill(scores < _IMPOSSIBLE / 1e6, -torch.inf) if self.has_zeros else scores
+        )
 
-    def _may_be_impossible(self) -> bool:
-        return self.has_zeros or super()._may_be_impossible()
+    def posterior(self) -> Tensor:
+        return normalize(self.scores())[1] if self.has_zeros else super().posterior()
 
     def expect(self, weight: Tensor | None, plan: Plan) -> tuple[Tensor, Tensor, Any] | None:
         if (found := super().expect(weight, plan)) is None or not self.has_zeros:

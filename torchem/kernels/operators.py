@@ -35,9 +35,9 @@ def _(backend: str, x: Tensor, mean: Tensor, whitener: Tensor, offset: Tensor) -
 )
 def _gradients(backend: str, inputs: list[Tensor], upstream: Tensor, by_x: bool) -> list[Tensor]:
     module, (x, *parameters) = importlib.import_module(f".{backend}", __package__), inputs
-    found = fisher_gradients(module, x, Gaussians(*parameters), upstream, by_x)
+    found = fisher_gradients(module, x, Gaussians(*parameters), by_x, weight=upstream)
     if x.is_cpu and x.dtype != torch.float64 and found[-1].isnan().any():  # type: ignore[union-attr]
-        found = fisher_gradients(module, x.double(), Gaussians(*parameters), upstream, by_x)
+        found = fisher_gradients(module, x.double(), Gaussians(*parameters), by_x, weight=upstream)
     return [
         torch.zeros_like(t) if part is None else torch.empty_like(t).copy_(part)
         for t, part in zip(inputs, found)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..statistics import Moments
 from .scorers import Gaussians, Linear, Scorer, Standard, Students, Table
 
-__all__ = ["moments", "scores", "width"]
+__all__ = ["centre_of", "moments", "scores", "width"]
 
 # With fewer differences x - mean for each row, forming them all is as cheap.
 _EXPAND_FROM = 256
@@ -30,10 +30,15 @@ def width(x: Tensor, k: int, full: bool) -> int:
     return k + d * (d if full else 2) if _expands(x, k, full) else k * d
 
 
+def centre_of(mean: Tensor) -> Tensor:
+    """A point among the means, `(D,)`, that outliers do not move."""
+    means = mean.detach().reshape(-1, mean.shape[-1])
+    return means.sort(0).values[len(means) // 2]
+
+
 def _monomials(x: Tensor, mean: Tensor, full: bool) -> tuple[Tensor, Tensor]:
-    """A centre that outliers do not move, and the first and second powers of x about it."""
-    means = mean.detach().flatten(0, -2)
-    centre = means.sort(0).values[len(means) // 2]
+    """A centre, and the first and second powers of x about it."""
+    centre = centre_of(mean)
     z = x.double() - centre
     squares = (z[:, :, None] * z[:, None, :]).flatten(1) if full else z * z
     return centre, torch.cat([z, squares], 1)

@@ -1,5 +1,6 @@
 """The parameters that the kernels take."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +63,9 @@ class Tempered:
     moments: Moments
     count: Tensor
     excess: Tensor
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Tempered":
+        return Tempered(self.moments.map(function), function(self.count), function(self.excess))
 
     def __mul__(self, factor: Tensor) -> "Tempered":
         return Tempered(self.moments * factor, self.count * factor, self.excess * factor)

@@ -1,13 +1,14 @@
 """The Numba backend: tensors in, compiled passes over threads, tensors out."""
 
 from .affine import project, weighted_sums
-from .results import log_sum, nearest, posterior, scores
+from .results import log_sum, nearest, normalize, posterior, scores
 from .sums import gradients, statistics
 
 __all__ = [
     "gradients",
     "log_sum",
     "nearest",
+    "normalize",
     "posterior",
     "project",
     "scores",

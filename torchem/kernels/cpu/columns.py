@@ -140,6 +140,24 @@ def add_slopes(
 
 
 @inner
+def pull_columns(
+    form: int, tile: Pointer, d: int, mean: Pointer, whitener: Pointer, share: Pointer,
+    gradient: Pointer,
+) -> None:  # fmt: skip
+    """Add one component's slopes, times its shares, to a tile of gradients."""
+    zero = wide_zero(tile)
+    width, weight = lanes(zero), load(share, zero)
+    for j in range(d):
+        if form == LINEAR:
+            add_to(gradient + j * width, weight * mean[j])
+        else:
+            y = (load(tile + j * width, zero) - mean[j]) * whitener[j]
+            add_to(
+                gradient + j * width, weight * standard(form == GUMBEL, y, zero)[1] * whitener[j]
+            )
+
+
+@inner
 def score_table(
     tile: Pointer, d: int, k: int, table: Pointer, padded: int, offset: Pointer, scores: Pointer,
     stride: int, work: Pointer,

@@ -8,10 +8,8 @@ from .simd import (
     add_to,
     inner,
     lanes,
-    lanes_above,
     load,
     log,
-    magnitude,
     narrow_zero,
     store,
     total,
@@ -105,8 +103,6 @@ def pull(
     zero = wide_zero(tile)
     width = lanes(zero)
     factor = zero - load(share, zero)
-    if not lanes_above(magnitude(factor), 0.0):
-        return
     if not full:
         for j in range(d):
             y = (load(tile + j * width, zero) - centre[j]) * whitener[j]

@@ -20,6 +20,7 @@ from .columns import (
     add_chosen_sums,
     add_slopes,
     add_weighted_rows,
+    pull_columns,
     score_linear,
     score_standard,
     score_table,
@@ -40,7 +41,9 @@ from .simd import (
     Pointer,
     inner,
     lanes,
+    lanes_above,
     load,
+    magnitude,
     pointer,
     store,
     total,
@@ -48,7 +51,16 @@ from .simd import (
     wide_zero,
     widen,
 )
-from .tiles import STAGED_ROWS, choose_rows, load_tile, softmax, weigh
+from .tiles import (
+    STAGED_ROWS,
+    choose_rows,
+    load_lanes,
+    load_tile,
+    softmax,
+    store_lanes,
+    store_tile,
+    weigh,
+)
 
 Array = Any
 
@@ -95,6 +107,27 @@ def score_tile(
             score_table(tile, d, k, mean, whitener_stride, offset, scores, stride, work)
         else:
             score_standard(form == GUMBEL, tile, d, k, mean, whitener, offset, scores, stride)
+
+
+@inner
+def pull_tile(
+    full: bool | None, form: int | None, tile: Pointer, d: int, k: int, mean: Pointer,
+    whitener: Pointer, whitener_stride: int, shares: Pointer, stride: int, work: Pointer,
+    gradient: Pointer,
+) -> None:  # fmt: skip
+    """The gradient by x of the scores times their shares. A table has none."""
+    zero = wide_zero(tile)
+    for j in range(d):
+        store(gradient + j * lanes(zero), zero)
+    for component in range(k):
+        centre, factor = mean + component * d, whitener + component * whitener_stride
+        share = shares + component * stride
+        if not lanes_above(magnitude(load(share, zero)), 0.0):
+            continue
+        if full is not None:
+            pull(tile, d, centre, factor, full, share, work, gradient)
+        if form is not None:
+            pull_columns(form, tile, d, centre, factor, share, gradient)
 
 
 @entry()
@@ -145,11 +178,7 @@ def infer(
             source, lines = result if wanted == LOG_SUM else scores, k if wanted == SCORES else 1
             for line in range(lines):
                 target = pointer(out) + ((model * lines + line) * n + row)
-                if count == width:
-                    store(target, load(source + line * width, zero))
-                else:
-                    for lane in range(count):
-                        target[lane] = source[line * width + lane]
+                store_lanes(source + line * width, count, target)
 
 
 @entry()
@@ -177,8 +206,9 @@ def accumulate(
     centred = tiles + (block // width * tile_stride + GAP * width)
     pulled = centred + (tile_stride + width)
     row_weight = pulled + tile_stride
-    log_sum, shares = row_weight + width, row_weight + 2 * width
+    log_sum, ones, shares = row_weight + width, row_weight + 2 * width, row_weight + 3 * width
     kept = shares + k * stride
+    store(ones, zero + 1.0)
     end, owner, moment_size = start, 0, second.size // count.size
     while end < stop:
         begin, end = end, min(end + block, stop)
@@ -201,41 +231,31 @@ def accumulate(
             for t in range(n_tiles):
                 row, live = begin + t * width, min(width, size - t * width)
                 tile, scores = tiles + t * tile_stride, shares + t * width
-                if given_shares.size:
-                    for component in range(k):
-                        given = pointer(given_shares) + ((model * k + component) * n + row)
-                        store(scores + component * stride, zero)
-                        for lane in range(live):
-                            scores[component * stride + lane] = given[lane]
-                    continue
-                score_tile(
-                    full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores,
-                    stride, centred,
-                )  # fmt: skip
+                if tails.size or not given_shares.size:
+                    score_tile(
+                        full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores,
+                        stride, centred,
+                    )  # fmt: skip
                 if full is not None and tails.size:
                     temper(d, k, pointer(tails) + 2 * model * k, scores, stride, kept)
-                store(row_weight, zero + 1.0)
-                if weight.size:
-                    for lane in range(live):
-                        row_weight[lane] = pointer(weight)[model * weight_stride + row + lane]
-                for lane in range(live, width):
-                    row_weight[lane] = 0.0
-                softmax(scores, stride, k, row_weight, log_sum)
-                terms = widen(load(log_sum, zero)) * load(row_weight, zero)
-                pointer(log_likelihood)[model] += total(terms)
+                if given_shares.size:
+                    given = pointer(given_shares) + (model * k * n + row)
+                    for component in range(k):
+                        load_lanes(given + component * n, live, scores + component * stride)
+                else:
+                    given = pointer(weight) + (model * weight_stride + row) if weight.size else ones
+                    load_lanes(given, live, row_weight)
+                    softmax(scores, stride, k, row_weight, log_sum)
+                    terms = widen(load(log_sum, zero)) * load(row_weight, zero)
+                    pointer(log_likelihood)[model] += total(terms)
                 if full is not None and tails.size:
                     temper_shares(k, scores, stride, kept, pointer(tempered) + 2 * model * k)
-                if full is not None and x_gradient.size:
-                    for j in range(d):
-                        store(pulled + j * width, zero)
-                    for component in range(k):
-                        pull(
-                            tile, d, centres + component * d, factors + component * whitener_stride,
-                            full, scores + component * stride, centred, pulled,
-                        )  # fmt: skip
-                    for lane in range(live):
-                        for j in range(d):
-                            pointer(x_gradient)[(row + lane) * d + j] += pulled[j * width + lane]
+                if x_gradient.size:
+                    pull_tile(
+                        full, form, tile, d, k, centres, factors, whitener_stride, scores, stride,
+                        centred, pulled,
+                    )  # fmt: skip
+                    store_tile(pulled, live, d, model > 0, pointer(x_gradient) + row * d)
             added = 0
             for component in range(k):
                 index, share = model * k + component, shares + component * stride
@@ -290,3 +310,24 @@ def accumulate(
                             form == GUMBEL, tiles, tile_stride, n_tiles * width, d, share,
                             centres + component * d, factors + component * d, linear, square,
                         )  # fmt: skip
+
+
+@entry()
+def normalize(
+    start: int, stop: int, scores: Array, log_sums: Array, posterior: Array, scratch: Array
+) -> None:
+    """From scores (M, K, n), their log-sums (M, n) and their softmax."""
+    (models, k, n), ones = scores.shape, pointer(scratch)
+    zero = wide_zero(ones)
+    width = lanes(zero)
+    result, tile = ones + width, ones + 2 * width
+    store(ones, zero + 1.0)
+    for model in range(models):
+        for row in range(start, stop, width):
+            count, first = min(width, stop - row), model * k * n + row
+            for line in range(k):
+                load_lanes(pointer(scores) + (first + line * n), count, tile + line * width)
+            softmax(tile, width, k, ones, result)
+            store_lanes(result, count, pointer(log_sums) + (model * n + row))
+            for line in range(k):
+                store_lanes(tile + line * width, count, pointer(posterior) + (first + line * n))

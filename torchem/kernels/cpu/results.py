@@ -7,8 +7,9 @@ from ..scorers import Scorer
 from ..threads import over_rows
 from . import passes
 from .layout import Layout, buffer, flat
+from .simd import WIDE_BYTES
 
-__all__ = ["log_sum", "nearest", "posterior", "scores"]
+__all__ = ["log_sum", "nearest", "normalize", "posterior", "scores"]
 
 
 def _infer(x: Tensor, scorer: Scorer, wanted: int, *shape: int) -> tuple[Tensor, Tensor]:
@@ -38,3 +39,20 @@ def posterior(x: Tensor, scorer: Scorer) -> Tensor:
 
 def nearest(x: Tensor, scorer: Scorer) -> tuple[Tensor, Tensor]:
     return _infer(x, scorer, passes.NEAREST, *scorer.offset.shape[:-1], len(x))
+
+
+def normalize(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-sums and the softmax of `(*batch, K, n)`; NaN for a column of -inf."""
+    (*batch, k, n), dtype = scores.shape, scores.dtype
+    results, width = (
+        (scores.new_empty(*batch, n), scores.new_empty(scores.shape)),
+        WIDE_BYTES // dtype.itemsize,
+    )
+    arrays = flat(scores, dtype).reshape(-1, k, n), *(flat(result, dtype) for result in results)
+    over_rows(
+        lambda start, stop: passes.normalize(start, stop, *arrays, buffer((k + 2) * width, dtype)),
+        n,
+        width,
+        32 * scores.numel(),
+    )
+    return results

@@ -14,24 +14,26 @@ _STEP = 1024
 
 
 @entry()
-def _count_below(edges: Array, values: Array, counts: Array, work: Array) -> None:
+def _count_below(edges: Array, index: Array, values: Array, counts: Array, work: Array) -> None:
     """Bisection, a level at a time for many rows, so that no branch depends on a value."""
-    steps, low = pointer(edges), pointer(work)
-    for begin in range(0, len(values), _STEP):
-        rows, size, value = (
-            range(min(_STEP, len(values) - begin)),
-            len(edges),
-            pointer(values) + begin,
-        )
-        for row in rows:
-            low[row] = 0
-        while size > 1:
-            half = size >> 1
+    (_, d, c), steps, low = edges.shape, pointer(edges), pointer(work)
+    for begin in range(0, len(index), _STEP):
+        rows, model = range(min(_STEP, len(index) - begin)), pointer(index) + begin
+        for j in range(d):
+            size, value, count = (
+                c,
+                pointer(values) + (begin * d + j),
+                pointer(counts) + (begin * d + j),
+            )
             for row in rows:
-                low[row] += half & -int(steps[low[row] + half - 1] <= value[row])
-            size -= half
-        for row in rows:
-            pointer(counts)[begin + row] = low[row]
+                low[row] = (model[row] * d + j) * c
+            while size > 1:
+                half = size >> 1
+                for row in rows:
+                    low[row] += half & -int(steps[low[row] + half - 1] <= value[row * d])
+                size -= half
+            for row in rows:
+                count[row * d] = low[row] - (model[row] * d + j) * c
 
 
 @entry(fastmath={"reassoc", "contract"})
@@ -52,19 +54,18 @@ def _colour(noise: Array, index: Array, mean: Array, factors: Array, shared_by: 
             z[i] = centre[i] + value
 
 
-def count_below(steps: Tensor, values: Tensor) -> Tensor:
-    """`searchsorted(steps, values, right=True)`, over float64 values that lie below the last step.
+def count_below(steps: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    """How many of `steps[index]`, `(n, D, C)`, each value reaches; none reaches the last.
 
-    It overwrites them, since new memory would take as long as the search.
+    It overwrites the float64 values, since new memory would take as long as the search.
     """
     out = values.view(torch.int64)
-    edges, flat, counts = (tensor.view(-1).numpy() for tensor in (steps, values, out))
-    work = 16 * len(flat) * len(edges).bit_length()
+    edges, *rows = (tensor.contiguous().numpy() for tensor in (steps, index, values, out))
     over_rows(
-        lambda a, b: _count_below(edges, flat[a:b], counts[a:b], np.empty(_STEP, np.int64)),
-        len(flat),
+        lambda a, b: _count_below(edges, *(own[a:b] for own in rows), np.empty(_STEP, np.int64)),
+        len(index),
         _STEP,
-        work,
+        16 * values.numel() * steps.shape[-1].bit_length(),
     )
     return out
 

@@ -101,7 +101,7 @@ def _accumulate(
     """The weighted total of the log-sums, and moments whose products are taken in `dtype`.
 
     `weight` is `(n,)` or `(*batch, n)`. `shares`, `(*batch, K, n)`, replace the posterior. The
-    total's gradient is added to `x_gradient`.
+    total's gradient is written to `x_gradient`.
     """
     layout, shape = Layout.of(x, scorer), scorer.offset.shape
     d, k, width, lanes = layout.d, layout.k, layout.width, REGISTER_BYTES // dtype.itemsize
@@ -127,7 +127,7 @@ def _accumulate(
         line, stage = layout.whitener_stride, block * REGISTER_BYTES // 2
         of_first = (*shape[:-1], layout.mean_stride // line, line)
     of_second = (*shape, padded, padded if layout.full else 1)
-    of_tiles = 2 * (block + width + 1) * (d + passes.GAP) + width
+    of_tiles = 2 * (block + width + 1) * (d + passes.GAP) + 2 * width
     scratch = of_tiles + k * (block + passes.GAP + 2 * width)
     total, count, _, tempered, first, second = _run(
         layout,
@@ -145,19 +145,18 @@ def _accumulate(
         first, second = first[..., :d], second[..., :d, 0]
     sums: Any = Moments(origin.double(), count, first, second)
     sums = Tempered(sums, *tempered.unbind(-1)) if isinstance(scorer, Students) else sums
-    rounded = x.dtype == torch.float32 and shares is None
-    return total + _lost(scorer, sums) if rounded else total, sums
+    return total, sums
 
 
-def gradients(x: Tensor, scorer: Scorer, weight: Tensor, by_x: bool) -> tuple[Any, Tensor | None]:
-    """The moments under `weight`, and if wanted the weighted total's gradient by x."""
+def gradients(x: Tensor, scorer: Scorer, by_x: bool, **weights: Any) -> tuple[Any, Tensor | None]:
+    """The moments under `weight` or `shares`, and if wanted the weighted total's gradient by x."""
+    gradient = x.new_empty(x.shape) if by_x else None
     if not isinstance(scorer, Gaussians | Students):
-        return _accumulate(x, scorer, x.dtype, weight=weight)[1], None
-    gradient = x.new_zeros(x.shape) if by_x else None
+        return _accumulate(x, scorer, x.dtype, x_gradient=gradient, **weights)[1], gradient
     # Squares of deviations in extreme units would leave float32's range.
     low, high = scorer.whitener.abs().flatten(scorer.offset.ndim).amax(-1).aminmax()
     dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
-    moments = _accumulate(x, scorer, dtype, weight=weight, x_gradient=gradient)[1]
+    moments = _accumulate(x, scorer, dtype, x_gradient=gradient, **weights)[1]
     centred = scorer.full or isinstance(scorer, Students)
     return moments if centred else moments.about(scorer.mean), gradient
 
@@ -187,11 +186,13 @@ def statistics(
 ) -> tuple[Tensor, Any]:
     """The total and moments, in float64 from the first pass that float32 cannot resolve.
 
-    With `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
+    With `shares`, the total is only what rounding the parameters takes from the scores. With
+    `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
     """
 
     def run(dtype: torch.dtype) -> tuple[Tensor, Any]:
-        return _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
+        total, sums = _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
+        return total + _lost(scorer, sums) if x.dtype == torch.float32 else total, sums
 
     if not isinstance(scorer, Gaussians | Students):
         return run(x.dtype)

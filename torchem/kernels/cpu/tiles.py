@@ -11,6 +11,7 @@ from .simd import (
     Pointer,
     count_bits,
     exp,
+    inlined,
     inner,
     lanes,
     lanes_above,
@@ -44,6 +45,42 @@ def load_tile(x: Pointer, n: int, d: int, last: bool, spare: Pointer, tile: Poin
     for row in range(0, width, step):
         for j in range(0, d, step * STRIP_BYTES // REGISTER_BYTES):
             transpose(x + (row * d + j), d, tile + (j * width + row), width)
+
+
+@inner
+def store_tile(tile: Pointer, n: int, d: int, adds: bool, x: Pointer) -> None:
+    """Write a tile's first n rows back as rows, or add them to those."""
+    width = lanes(wide_zero(tile))
+    for row in range(n):
+        if adds:
+            for j in range(d):
+                x[row * d + j] += tile[j * width + row]
+        else:
+            for j in range(d):
+                x[row * d + j] = tile[j * width + row]
+
+
+@inlined
+def load_lanes(source: Pointer, n: int, target: Pointer) -> None:
+    """Fill a vector from n values, with zeros after them."""
+    zero = wide_zero(target)
+    if n == lanes(zero):
+        store(target, load(source, zero))
+    else:
+        store(target, zero)
+        for lane in range(n):
+            target[lane] = source[lane]
+
+
+@inlined
+def store_lanes(source: Pointer, n: int, target: Pointer) -> None:
+    """Write a vector's first n values."""
+    zero = wide_zero(source)
+    if n == lanes(zero):
+        store(target, load(source, zero))
+    else:
+        for lane in range(n):
+            target[lane] = source[lane]
 
 
 @inner

@@ -10,7 +10,7 @@ from triton import cdiv
 from ...numerics import invert_lower, weighted_total
 from ...statistics import Moments, add_up
 from ..dispatch import Plan
-from ..scorers import Scorer
+from ..scorers import Linear, Scorer
 from . import passes
 from .launch import Packed, launch
 from .tiles import EXPANDED
@@ -162,9 +162,12 @@ def _add_full(x: Tensor, packed: Packed, shares: Tensor) -> tuple[Tensor, Tensor
 
 
 def _stored_shares(
-    x: Tensor, packed: Packed, weight: Tensor
+    x: Tensor, packed: Packed, weight: Tensor, shares: Tensor | None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Chunks of rows, with their log-sums and weighted posteriors."""
+    """Chunks of rows, with their log-sums and weighted posteriors, unless `shares` are given."""
+    if shares is not None:
+        yield slice(None), weight, shares
+        return
     size = max(_CHOOSE_BLOCK, _STORED_SCORES // (packed.models * packed.k))
     for start in range(0, len(x), size):
         part = slice(start, start + size)
@@ -186,6 +189,12 @@ def _per_model(weight: Tensor | None, x: Tensor, packed: Packed) -> Tensor:
     return weight.expand(*packed.shape[:-1], len(x)).reshape(packed.models, -1).contiguous()
 
 
+def _per_component(shares: Tensor | None, packed: Packed) -> Tensor | None:
+    if shares is None:
+        return None
+    return shares.float().reshape(packed.models, packed.k, -1).contiguous()
+
+
 def _accumulate(
     x: Tensor, packed: Packed, weight: Tensor, shares: Tensor | None, round_up: float
 ) -> tuple[Tensor, Moments]:
@@ -194,12 +203,9 @@ def _accumulate(
         moments.second *= 1 + round_up
         total, moments = weighted_total(log_sums, weight), moments.about(packed.mean.double())
     else:
-        chunks = (
-            _stored_shares(x, packed, weight) if shares is None else [(slice(None), weight, shares)]
-        )
         total, count, sums = add_up(
             (weighted_total(log_sums, weight[:, part]), *_add_full(x[part], packed, stored))
-            for part, log_sums, stored in chunks
+            for part, log_sums, stored in _stored_shares(x, packed, weight, shares)
         )
         moments = _unwhiten(count, sums, packed, round_up)
     unflattened = moments.map(lambda part: part.reshape(*packed.shape, *part.shape[2:]))
@@ -207,20 +213,28 @@ def _accumulate(
 
 
 def gradients(
-    x: Tensor, scorer: Scorer, weight: Tensor, by_x: bool
+    x: Tensor,
+    scorer: Scorer,
+    by_x: bool,
+    *,
+    weight: Tensor | None = None,
+    shares: Tensor | None = None,
 ) -> tuple[Moments, Tensor | None]:
     packed = Packed(scorer)
-    weight = _per_model(weight, x, packed)
-    moments = _accumulate(x, packed, weight, None, 0.0)[1]
+    weight, shares = _per_model(weight, x, packed), _per_component(shares, packed)
+    moments = _accumulate(x, packed, weight, shares, 0.0)[1]
     if not by_x:
         return moments, None
     gradient = x.new_empty(x.shape, dtype=torch.float32)
     tiles = packed.row_tiles
-    for part, _, shares in _stored_shares(x, packed, weight):
-        programs = cdiv(shares.shape[-1], tiles["BN"]) * cdiv(packed.d, tiles["BD"])
+    for part, _, stored in _stored_shares(x, packed, weight, shares):
+        if isinstance(scorer, Linear):  # in float64, which TF32 does not reach
+            gradient[part] = stored.flatten(0, 1).T.double() @ scorer.coefficients.flatten(0, -2)
+            continue
+        programs = cdiv(stored.shape[-1], tiles["BN"]) * cdiv(packed.d, tiles["BD"])
         launch(
             passes.pull, programs, *_rows(x[part]), packed.models * packed.k, packed.mean,
-            packed.whitener, packed.shared, shares, gradient[part], IS_FULL=packed.full, **tiles,
+            packed.whitener, packed.shared, stored, gradient[part], IS_FULL=packed.full, **tiles,
         )  # fmt: skip
     return moments, gradient
 
@@ -235,6 +249,5 @@ def statistics(
 ) -> tuple[Tensor, Moments]:
     # Given shares come with parameters that say nothing yet of how far apart the clusters lie.
     packed = Packed(scorer, may_expand=shares is None)
-    if shares is not None:
-        shares = shares.float().reshape(packed.models, packed.k, -1).contiguous()
+    shares = _per_component(shares, packed)
     return _accumulate(x, packed, _per_model(weight, x, packed), shares, _ROUND_UP)
