@@ -319,12 +319,13 @@ def test_the_expanded_torch_path_equals_the_centred_one(kind, device):
     assert_close(found.about(expected.origin).second, expected.second, atol=1e-6, rtol=1e-6)
 
 
-@pytest.mark.parametrize("family", [te.Normal, te.StudentT, te.Exponential])
-def test_a_float32_total_resolves_small_gains_in_any_units(family):
-    x, model = 1e9 * torch.rand(200_000, 4), te.Mixture(family(n_features=4), 2)
-    te.em(model, x[:500], accelerate=False, max_iter=0)
-    found, expected = (model.e_step(x, backend=name).log_likelihood for name in ("numba", "torch"))
-    assert abs(found - expected) < 0.05  # the offsets' rounding alone is up to 0.8
+@pytest.mark.parametrize("switch", [te.Mixture, te.HMM])
+@pytest.mark.parametrize("family", [te.Normal, te.StudentT, te.Exponential, te.Gamma, te.Laplace])
+def test_a_float32_total_resolves_small_gains_in_any_units(switch, family):
+    x, model = 1e9 * (torch.rand(100_000, 4) + 0.01), switch(family(n_features=4), 2)
+    te.mle(model, x[:500], restarts=1, max_iter=0)
+    found, expected = (model.e_step(rows).log_likelihood for rows in (x, x.double()))
+    assert abs(found - expected) < 0.03  # the offsets' rounding alone is up to 0.4
 
 
 def test_a_row_that_overflows_one_laplace_leaves_its_sums_finite():

@@ -219,7 +219,7 @@ class Family(Model):
             add_up(
                 self.statistics(start.view(rows), share(rows))
                 for block in blocks
-                for rows in block.chunks(self.width(start.view(block)))
+                for rows in block.chunks(max(1, self.width(start.view(block))))
             )
         )
 

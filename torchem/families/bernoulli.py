@@ -204,8 +204,8 @@ class Multinomial(ExponentialFamily):
     def expected(self, probs: Tensor) -> Tensor:
         return self.total_count * probs.softmax(-1)
 
-    def _cancels(self, coefficients: list[Tensor], raws: dict[str, Tensor]) -> bool:
-        return True  # the parameters do not show how large the counts are
+    def _rounding(self, coefficients: list[Tensor], raws: dict[str, Tensor]) -> None:
+        return None  # the parameters do not show how large the counts are
 
     @property
     def measures_information(self) -> bool:

@@ -254,7 +254,9 @@ class Elliptical(Ellipsoid):
 
         def step(blocks: Any) -> None:
             pieces = (
-                own for block in blocks for own in block.chunks(self.width(start.view(block)))
+                own
+                for block in blocks
+                for own in block.chunks(max(1, self.width(start.view(block))))
             )
             sums = add_up(
                 self._unweighted_sums(start.view(piece), share(piece)) for piece in pieces

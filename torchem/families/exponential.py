@@ -139,19 +139,25 @@ class ExponentialFamily(Columnwise):
             return None
         return select(rows.x, self.batch_shape.numel(), rows.plan)
 
-    def _cancels(self, coefficients: list[Tensor], raws: dict[str, Tensor]) -> bool:
-        """Whether float32 would lose the differences between scores. This reads the device."""
-        with torch.no_grad():
-            each, typical = torch.cat(coefficients, -1), self.expected_terms(**raws)
-            products = finite(each * torch.cat(typical[: len(coefficients)], -1)).abs().sum(-1)
-            large = products.max() > _NARROW_MAGNITUDE * (self.n_features + 8)
-            return bool(large | (finite(each).abs().max() > 1e12))
+    @torch.no_grad()
+    def _rounding(self, coefficients: list[Tensor], raws: dict[str, Tensor]) -> Tensor | None:
+        """What float32 coefficients take from a typical score, which would blur a fit's gains.
+
+        None if float32 would lose the differences between scores. This reads the device.
+        """
+        each = finite(torch.cat(coefficients, -1))
+        typical = finite(torch.cat(self.expected_terms(**raws)[: len(coefficients)], -1))
+        large = (each * typical).abs_().sum(-1).max() > _NARROW_MAGNITUDE * (self.n_features + 8)
+        return (
+            None if large | (each.abs().max() > 1e12) else ((each - each.float()) * typical).sum(-1)
+        )
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
         raws = self.constants()
         coefficients, partition = self.compact(*self.natural(**raws))
-        wide = rows.x.dtype == torch.float64 or self._cancels(coefficients, raws)
-        terms, base = self._table(rows, len(coefficients), torch.float64 if wide else torch.float32)
+        lost = None if rows.x.dtype == torch.float64 else self._rounding(coefficients, raws)
+        dtype = torch.float64 if lost is None else torch.float32
+        terms, base = self._table(rows, len(coefficients), dtype)
         # A backend may have no kernel for the terms' dtype.
         if select(terms[:, : self.n_features], self.batch_shape.numel(), rows.plan) is None:
             return None
@@ -161,7 +167,7 @@ class ExponentialFamily(Columnwise):
             count, totals = self._unpack(rows, moments.count, moments.first)
             return count, self.complete(count, totals, torch.finfo(terms.dtype).eps)
 
-        linear = Linear(weights, offset + log_weights)
+        linear = Linear(weights, offset + (log_weights if lost is None else log_weights + lost))
         return FusedLinear(backend, terms, linear, base, unpack)
 
     def fused_width(self, rows: Rows) -> float:

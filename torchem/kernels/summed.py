@@ -63,10 +63,9 @@ class FusedSum(Fused):
             return None
         if weight is not None:
             shares = shares * weight.unsqueeze(-2)
-        lost, moments = zip(*(part._statistics(plan, "shares", shares) for part in self.parts))
-        total = weighted_total(log_sum, weight) + sum(lost) + self._base_total(weight)
+        moments = [part._statistics(plan, "shares", shares)[1] for part in self.parts]
         sums = tuple(part.unpack(own) for part, own in zip(self.parts, moments))
-        return total, moments[0].count, sums
+        return weighted_total(log_sum, weight) + self._base_total(weight), moments[0].count, sums
 
     def sums(self, shares: Tensor, plan: Plan) -> Any:
         return tuple(part.sums(shares, plan) for part in self.parts)

@@ -1,7 +1,8 @@
 """The inner contractions for independent columns.
 
 They work on the tiles of `tiles.py`. A *standard* density is that of y = (x - mean) whitener. A
-*table* holds `padded` scores for each cell, and each entry of a row names one cell.
+*table* holds `padded` scores for each cell, and each entry of a row names one cell. `offset` holds
+K offsets, and then what rounding took from them.
 """
 
 import math
@@ -41,6 +42,9 @@ def score_linear(
         for a in range(0, k, 4):
             b, c, e = min(a + 1, k - 1), min(a + 2, k - 1), min(a + 3, k - 1)
             qa = qb = qc = qe = zero
+            if not begin:
+                qa, qb = zero + offset[k + a], zero + offset[k + b]
+                qc, qe = zero + offset[k + c], zero + offset[k + e]
             for j in range(begin, min(begin + _LINEAR_COLUMNS, d)):
                 x = load(tile + j * lanes(zero), zero)
                 qa, qb = qa + x * coefficients[a * d + j], qb + x * coefficients[b * d + j]
@@ -113,11 +117,11 @@ def score_standard(
 ) -> None:  # fmt: skip
     zero = wide_zero(tile)
     for component in range(k):
-        score = zero + offset[component]
+        score = zero + offset[k + component]
         for j in range(d):
             y = load(tile + j * lanes(zero), zero) - mean[component * d + j]
             score += standard(gumbel, y * whitener[component * d + j], zero)[0]
-        store(scores + component * stride, score)
+        store(scores + component * stride, score + offset[component])
 
 
 @inner

@@ -1,4 +1,7 @@
-"""The inner contractions for Gaussians, on the tiles of `tiles.py`."""
+"""The inner contractions for Gaussians, on the tiles of `tiles.py`.
+
+`offset` holds K offsets, and then the distances that stand for what rounding took from them.
+"""
 
 import math
 from typing import Any
@@ -29,7 +32,7 @@ def score_diagonal(
 ) -> None:  # fmt: skip
     zero = wide_zero(tile)
     for a in range(k & -4, k):
-        qa = zero
+        qa = zero + offset[k + a]
         for j in range(d):
             x = load(tile + j * lanes(zero), zero)
             y = (x - mean[a * d + j]) * whitener[a * whitener_stride + j]
@@ -37,7 +40,8 @@ def score_diagonal(
         store(scores + a * stride, qa * -0.5 + offset[a])
     for a in range(0, k & -4, 4):
         b, c, e = a + 1, a + 2, a + 3
-        qa = qb = qc = qe = zero
+        qa, qb = zero + offset[k + a], zero + offset[k + b]
+        qc, qe = zero + offset[k + c], zero + offset[k + e]
         for j in range(d):
             x = load(tile + j * lanes(zero), zero)
             y = (x - mean[a * d + j]) * whitener[a * whitener_stride + j]
@@ -63,7 +67,7 @@ def score_full(
     width = lanes(zero)
     for component in range(k):
         centre, matrix = mean + component * d, whitener + component * whitener_stride
-        distance = zero
+        distance = zero + offset[k + component]
         for i in range(d & 3):
             z = load(tile + i * width, zero) - centre[i]
             store(centred + i * width, z)
@@ -241,19 +245,19 @@ def add_chosen_rows(
 
 @inner
 def temper(d: int, k: int, tails: Pointer, scores: Pointer, stride: int, kept: Pointer) -> None:
-    """Turn a tile's scores of no offset into Student t's. `tails` has each df and then offset.
+    """Turn a tile's scores of no offset into Student t's. `tails` has the offsets, then each df.
 
     `kept` gets two vectors for each component: the u of `Tempered`, and the term of its excess.
     """
     zero = wide_zero(scores)
     for component in range(k):
-        df, score = tails[2 * component], scores + component * stride
+        df, score = tails[2 * k + component], scores + component * stride
         distance = load(score, zero) * -2.0
         ratio, inverse = distance * (1 / df), (zero + 1.0) / (distance + df)
         whole = where_greater(ratio, _LARGEST_RATIO, math.nan, ratio + 1.0)
         # log(1 + ratio), with what the sum rounded away put back.
         logs = log(whole) + (ratio - (whole - 1.0)) * (inverse * df)
-        store(score, logs * (-0.5 * (df + d)) + tails[2 * component + 1])
+        store(score, logs * (-0.5 * (df + d)) + tails[k + component] + tails[component])
         store(kept + 2 * component * lanes(zero), inverse * (df + d))
         store(kept + (2 * component + 1) * lanes(zero), (zero + d - distance) * inverse + logs)
 

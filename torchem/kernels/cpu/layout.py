@@ -29,6 +29,18 @@ def buffer(size: int, dtype: torch.dtype) -> np.ndarray:
     return whole[-whole.ctypes.data % _CACHE_LINE // dtype.itemsize :][:size]
 
 
+def _split(offset: Tensor, dtype: torch.dtype) -> np.ndarray:
+    """`(M, 2, K)`: the offsets, and what rounding takes from them.
+
+    That would shift all rows alike and blur small gains, so each score starts from it.
+    """
+    exact = offset.detach().numpy().reshape(-1, offset.shape[-1])
+    parts = np.zeros((len(exact), 2, exact.shape[1]), _NUMPY[dtype])
+    parts[:, 0] = exact
+    np.subtract(exact, parts[:, 0], out=parts[:, 1], where=np.isfinite(parts[:, 0]))
+    return parts
+
+
 def _lines(cells: Tensor, dtype: torch.dtype) -> Tensor:
     """A table with each cell's K scores on a line, and room for a vector to overrun the last."""
     k, lanes = cells.shape[-2], REGISTER_BYTES // dtype.itemsize
@@ -61,8 +73,8 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(x: Tensor, scorer: Scorer) -> "Layout":
-        (n, d), dtype, offset = x.shape, x.dtype, scorer.offset
-        k, models, tails = offset.shape[-1], offset.shape[:-1].numel(), None
+        (n, d), dtype, offset = x.shape, x.dtype, _split(scorer.offset, x.dtype)
+        (models, _, k), tails = offset.shape, flat(None, dtype)
         if isinstance(scorer, Linear):
             mean, whitener, strides = scorer.coefficients, None, (0, 0)
         elif isinstance(scorer, Table):
@@ -73,11 +85,16 @@ class Layout(NamedTuple):
             size, shared = whitener.numel() // models, whitener.shape[mean.ndim - 2] < k
             strides = 0 if shared else size // k, size
         if isinstance(scorer, Students):
-            tails, offset = torch.stack([scorer.df, offset], -1), torch.zeros_like(offset)
+            tails = np.concatenate(
+                [offset, flat(scorer.df, dtype).reshape(models, 1, k)], 1
+            ).ravel()
+            offset.fill(0)
+        elif isinstance(scorer, Gaussians):
+            offset[:, 1] *= -2
         full = scorer.full if isinstance(scorer, Gaussians | Students) else None
         return Layout(
             flat(x, dtype), n, d, models, k, flat(mean, dtype), mean.numel() // models,
-            flat(whitener, dtype), *strides, flat(offset, dtype), flat(tails, dtype), full,
+            flat(whitener, dtype), *strides, offset.ravel(), tails, full,
             _FORMS.get(type(scorer)),
         )  # fmt: skip
 

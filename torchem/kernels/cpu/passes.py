@@ -149,14 +149,14 @@ def infer(
         count = min(width, stop - row)
         load_tile(pointer(x) + row * d, count, d, n - row < 2 * width, rows, tile)
         for model in range(models):
-            centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + model * k
+            centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + 2 * model * k
             factors = pointer(whitener) + model * model_stride
             score_tile(
                 full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores, width,
                 centred,
             )  # fmt: skip
             if full is not None and tails.size:
-                temper(d, k, pointer(tails) + 2 * model * k, scores, width, scores + k * width)
+                temper(d, k, pointer(tails) + 3 * model * k, scores, width, scores + k * width)
             if wanted == NEAREST:
                 peak, best = load(scores, zero), zero
                 for component in range(1, k):
@@ -226,7 +226,7 @@ def accumulate(
                 source + place, size - t * width, d, last, spare + place, tiles + t * tile_stride
             )
         for model in range(owner, owner + 1 if ends.size else models):
-            centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + model * k
+            centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + 2 * model * k
             factors = pointer(whitener) + model * model_stride
             for t in range(n_tiles):
                 row, live = begin + t * width, min(width, size - t * width)
@@ -237,7 +237,7 @@ def accumulate(
                         stride, centred,
                     )  # fmt: skip
                 if full is not None and tails.size:
-                    temper(d, k, pointer(tails) + 2 * model * k, scores, stride, kept)
+                    temper(d, k, pointer(tails) + 3 * model * k, scores, stride, kept)
                 if given_shares.size:
                     given = pointer(given_shares) + (model * k * n + row)
                     for component in range(k):

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...numerics import all_finite, finite
+from ...numerics import all_finite
 from ...statistics import Moments
 from ..dispatch import Plan
-from ..scorers import Gaussians, Linear, Scorer, Students, Table, Tempered
+from ..scorers import Gaussians, Scorer, Students, Table, Tempered
 from ..threads import over_rows
 from . import passes
 from .columns import TABLE
@@ -78,16 +78,6 @@ def _run(
     return [torch.from_numpy(part.reshape(shape)) for part, shape in zip(parts(sums), shapes)]
 
 
-def _lost(scorer: Scorer, sums: Any) -> Tensor:
-    """What rounding to float32 takes from the total. All rows share it, so it blurs small gains."""
-
-    def of(parameter: Tensor, gradient: Tensor) -> Tensor:
-        return (finite(parameter.detach() - parameter.detach().float()) * gradient).sum(-1)
-
-    lost = of(scorer.offset, sums.count)
-    return lost + of(scorer[0], sums.first).sum(-1) if isinstance(scorer, Linear | Table) else lost
-
-
 def _accumulate(
     x: Tensor,
     scorer: Scorer,
@@ -143,9 +133,8 @@ def _accumulate(
         second = second.where(torch.ones(d, d, dtype=torch.bool, device=x.device).tril(), second.mT)
     else:
         first, second = first[..., :d], second[..., :d, 0]
-    sums: Any = Moments(origin.double(), count, first, second)
-    sums = Tempered(sums, *tempered.unbind(-1)) if isinstance(scorer, Students) else sums
-    return total, sums
+    sums = Moments(origin.double(), count, first, second)
+    return total, Tempered(sums, *tempered.unbind(-1)) if isinstance(scorer, Students) else sums
 
 
 def gradients(x: Tensor, scorer: Scorer, by_x: bool, **weights: Any) -> tuple[Any, Tensor | None]:
@@ -186,13 +175,11 @@ def statistics(
 ) -> tuple[Tensor, Any]:
     """The total and moments, in float64 from the first pass that float32 cannot resolve.
 
-    With `shares`, the total is only what rounding the parameters takes from the scores. With
-    `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
+    With `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
     """
 
     def run(dtype: torch.dtype) -> tuple[Tensor, Any]:
-        total, sums = _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
-        return total + _lost(scorer, sums) if x.dtype == torch.float32 else total, sums
+        return _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
 
     if not isinstance(scorer, Gaussians | Students):
         return run(x.dtype)
