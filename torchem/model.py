@@ -27,8 +27,9 @@ from .data import (
 from .exported import Exported
 from .hooks import Request, Start
 from .kernels import FEWEST_ROWS, Plan
-from .numerics import all_finite, weighted_total
+from .numerics import all_finite, may_hold, weighted_total
 from .parameters import Slot, as_value
+from .pieces import in_order, pieces_of
 from .statistics import Statistics, add_up, completed
 from .tree import Tree
 
@@ -125,6 +126,8 @@ class Model(Tree):
 
     def _filled(self, rows: Rows) -> Tensor:
         batch, parts = self.batch_shape, []
+        if not may_hold(rows.x.isnan()):
+            return rows.x.T.double().expand(*batch, -1, -1).clone()
         for chunk in rows.chunks(self.n_latent * batch.numel() * self.n_features):
             guess = self.fill(chunk, chunk.weights().expand(*batch, -1), len(batch))
             parts.append(guess.where(chunk.x.isnan(), chunk.x).mT)
@@ -283,10 +286,10 @@ class Model(Tree):
             return grouped.per_row(
                 self, lambda one, own: one.per_row(getattr(one, hook.__name__), own), rows
             )
-        if torch.compiler.is_compiling():  # it fuses the temporaries away, and sizes may vary
+        # The compiler fuses the temporaries away, and its sizes may vary.
+        if torch.compiler.is_compiling() or len(rows) <= FEWEST_ROWS:
             return hook(rows)
-        parts = [hook(chunk) for chunk in self.chunks([rows])]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return in_order(*zip(*((hook(piece), place) for piece, place in pieces_of(self, rows))))
 
     def present(self, result: Tensor, row_shape: Any) -> Tensor:
         """A hook's result with the rows first, in the model's dtype."""
@@ -297,14 +300,18 @@ class Model(Tree):
         return result if len(row_shape) == 1 else result.view(shape)
 
     def chunks(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
-        """The rows in pieces whose temporaries are of bounded size."""
+        """The rows in order, in parts whose temporaries are of bounded size."""
         for rows in blocks:
             whole = rows.groups is not None or len(rows) <= FEWEST_ROWS
             yield from [rows] if whole else rows.chunks(self.width(rows))
 
+    def pieces(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+        """`chunks` in any order, for a sum over the rows."""
+        return (piece for rows in blocks for piece, _ in pieces_of(self, rows))
+
     def expect_all(self, blocks: Iterable[Rows]) -> tuple[Tensor, Any]:
         """`expect` added over all rows."""
-        return add_up(map(self._expect, self.chunks(blocks)))
+        return add_up(map(self._expect, self.pieces(blocks)))
 
     def _expect(self, rows: Rows) -> tuple[Tensor, Any]:
         if rows.groups is None:
@@ -318,7 +325,7 @@ class Model(Tree):
         if rows.groups is not None:
             return grouped.totals(self, Model.total, rows)
         return add_up(
-            weighted_total(self.log_density(one), one.weight) for one in self.chunks([rows])
+            weighted_total(self.log_density(one), one.weight) for one in self.pieces([rows])
         )
 
     def points(self, rows: Rows) -> Rows:
@@ -330,6 +337,10 @@ class Model(Tree):
         if given is not None and given[:1].numel() <= _EMBEDDED_COVARIATES:
             x = torch.cat([x, given.reshape(len(x), -1).to(x.dtype)], 1)
         return Rows(x, None, rows.plan)
+
+    def spread_of(self, points: Rows, rows: Rows, spread: Tensor) -> Tensor | None:
+        """The data's `spread`, if it is also that of the rows' `points`."""
+        return spread if points.x is rows.x and self.n_measured == self.n_features else None
 
     def start_from(
         self,

@@ -111,6 +111,22 @@ class Bordered:
     outputs: Moments
     cross: Tensor
 
+    @staticmethod
+    def of(joint: Moments, n_inputs: int, full: bool) -> Bordered:
+        """From the full moments of the inputs and then the outputs."""
+
+        def block(own: slice) -> Moments:
+            origin, first, second = (
+                joint.origin[..., own],
+                joint.first[..., own],
+                joint.second[..., own, own],
+            )
+            return Moments(origin, joint.count, first, second)
+
+        inputs, outputs = block(slice(n_inputs)), block(slice(n_inputs, None))
+        outputs.second = outputs.second if full else outputs.squares
+        return Bordered(inputs, outputs, joint.second[..., n_inputs:, :n_inputs])
+
     def map(self, function: Callable[..., Tensor], *others: Bordered) -> Bordered:
         return Bordered(
             self.inputs.map(function, *(other.inputs for other in others)),

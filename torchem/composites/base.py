@@ -146,7 +146,13 @@ class Composite(Model):
 
     def width(self, rows: Rows) -> float:
         # The parts take turns, and each keeps a little until its statistics are taken.
-        widths = [part.width(self.glance(i, rows)) for i, part in self._indexed()]
+        seen = [(part, self.glance(i, rows)) for i, part in self._indexed()]
+        fused = [part.fuses(own) for part, own in seen]
+        # Beside a kernel, which has a cost for each call, the torch path takes larger chunks.
+        widths = [
+            part.width(own) / (8 if any(fused) and not fuses else 1)
+            for (part, own), fuses in zip(seen, fused)
+        ]
         return (self.batch_shape.numel() + self.n_features) / 32 + max(*widths, sum(widths) / 4)
 
     def combine(self, rows: Rows, scores: list[Tensor]) -> Tensor:

@@ -15,6 +15,7 @@ from ..hooks import Collect, Finding, Request, Seen, Share, Start
 from ..kernels import chains
 from ..numerics import weighted_total
 from ..parameters import LONGEST_LOG_STEP, Information, OfLogits, Slot
+from ..pieces import in_order, pieces_of
 from ..statistics import add_up, completed, scaled
 from .labels import evidence
 from .regimes import start_chain
@@ -139,7 +140,7 @@ class Markov(Switch):
     def _examine(self, rows: Rows) -> tuple[Tensor, Collect]:
         """The emissions' scores. Those of a long sequence keep no temporaries for its sums."""
         emissions = self.emissions
-        pieces = list(emissions.chunks([self.below(rows)]))
+        pieces, places = zip(*pieces_of(emissions, self.below(rows)))
 
         def cast(piece: Rows, shares: Tensor) -> Tensor:
             return shares if emissions.n_latent == 1 and emissions.fuses(piece) else shares.double()
@@ -149,10 +150,12 @@ class Markov(Switch):
             return scores, lambda shares: collect(cast(pieces[0], shares))
 
         def sums(shares: Tensor) -> Any:
-            parts = zip(pieces, shares.split([len(piece) for piece in pieces], -1))
-            return add_up(emissions.statistics(piece, cast(piece, own)) for piece, own in parts)
+            return add_up(
+                emissions.statistics(piece, cast(piece, shares[..., place]))
+                for piece, place in zip(pieces, places)
+            )
 
-        return torch.cat([emissions.log_density(piece) for piece in pieces], -1), sums
+        return in_order([emissions.log_density(piece) for piece in pieces], places), sums
 
     def _weights(self, rows: Rows, shares: Tensor | None) -> Tensor | None:
         """Of each sequence, `(M, S)`."""

@@ -61,7 +61,7 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     clustered = components.unplaced() if listed and not labelled else list(range(k))
     sample, centres = mixture.points(own), None if mixture.conditional else components.centres()
     metric = Metric.of(
-        sample, batch, start.varied, start.request.spread if sample.x is own.x else None
+        sample, batch, start.varied, mixture.spread_of(sample, own, start.request.spread)
     )
     centres = start.centres if centres is None else centres
     # EM decides whether a given component with no nearest rows lives.

@@ -47,6 +47,8 @@ class Family(Model):
     smooth = True
     # Whether NaN is integrated out.
     missing = False
+    # Whether no kernel serves rows with gaps.
+    slowed_by_gaps = False
     # A value inside the support, which stands in where one is masked out.
     safe = 0.0
     # The slots that hold one number a model, which reads back without an axis.

@@ -41,7 +41,7 @@ class Ellipsoid(Family):
 
     # Of the location's slot and the scatter's.
     names = ("mean", "covariance")
-    branches = False
+    branches, slowed_by_gaps = False, True
 
     def __init__(self, common: Common, location: Any, scatter: Scatter, *others: Argument) -> None:
         centre = Argument(Constraint(), {self.names[0]: location}, noise=1.0)
@@ -197,6 +197,8 @@ class Ellipsoid(Family):
         if self._expands(rows):  # larger chunks, because each prepares the slopes again
             return (d + k * (self.structure.rank + 1)) / 8
         extra = rows.given[:1].numel() if self._regresses and rows.given is not None else 0
+        if self._regression_backend(rows):
+            return k * d / 4 + (d + extra) / 16
         if not self._has_gaps(rows):
             return k * (d + extra)
         if self.structure.full:
@@ -219,6 +221,29 @@ class Ellipsoid(Family):
             gaps = rows.remember(("gaps", full), lambda: Gaps.of(rows.x, full))
             z = z.masked_fill_(gaps.mask, 0.0)
         return self.structure.survey(raws[self.names[1]], z, gaps), centre, gaps
+
+    def _regression_backend(self, rows: Rows) -> Any:
+        """A kernel sums the products of all covariates and columns, if most of them are wanted."""
+        if not self._regresses or self._has_gaps(rows):
+            return None
+        wanted = self.structure.full or self.n_features <= self.location.module.in_features
+        k = self.batch_shape.numel() * self.location.module.in_features
+        return select_host(rows.x, k, rows.plan) if wanted and not rows.x.requires_grad else None
+
+    def _regression_sums(
+        self, backend: Any, rows: Rows, weights: Tensor, origin: Tensor
+    ) -> Bordered:
+        def side_by_side() -> tuple[Tensor, Tensor]:
+            given = self.location.inputs(rows.given, torch.float64)
+            return torch.cat([given, rows.x], 1), given.mean(0)
+
+        both, middle = rows.remember("with covariates", side_by_side)
+        origin = torch.cat([middle.expand(*self.batch_shape, -1), origin], -1)
+        about = Gaussians(
+            origin, torch.ones_like(origin).diag_embed(), origin.new_zeros(self.batch_shape)
+        )
+        moments = Fused(backend, both, about).sums(weights, rows.plan)
+        return Bordered.of(moments, len(middle), self.structure.full)
 
     def measure(self, rows: Rows) -> Measured:
         d = self.n_features
@@ -243,9 +268,11 @@ class Ellipsoid(Family):
             if not self._regresses:
                 moments = Moments.of(survey.filled, weights, self._origin(), self.structure.full)
                 return survey.finish(moments, weights, shares)
+            origin = centre.sum(-1) / max(len(rows), 1)
+            if backend := self._regression_backend(rows):
+                return self._regression_sums(backend, rows, weights, origin)
             given = self.location.inputs(rows.given, torch.float64)
             middle = given.sum(0) / max(len(given), 1)
-            origin = centre.sum(-1) / max(len(given), 1)
             given, y = (given - middle).T, survey.filled + (centre - origin.unsqueeze(-1))
             outputs: Any = survey.finish(
                 Moments.of(y, weights, origin, self.structure.full), weights, shares

@@ -166,7 +166,7 @@ class Problem:
             parts = torch.autograd.grad(total.sum() / n, parameters, materialize_grads=True)
             return total.detach(), *(part.double() * n for part in parts)
 
-        return add_up(map(of_chunk, self.model.chunks(self.data)))
+        return add_up(map(of_chunk, self.model.pieces(self.data)))
 
     def evaluate_for(self, closed: list[Slot], others: list[Slot]) -> tuple[Tensor, Any, Any]:
         """The objective, the statistics for `closed` and the gradients of `others`."""

@@ -44,7 +44,7 @@ def _sample_size(model: Model, rows_needed: int) -> int:
 def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
     """Add the rows that lie far outside the sample, at the weight that they have in the whole."""
     drawn = model.points(sample)
-    metric = Metric.of(drawn, torch.Size(), False, data.spread if drawn.x is sample.x else None)
+    metric = Metric.of(drawn, torch.Size(), False, model.spread_of(drawn, sample, data.spread))
     centre = drawn.x.mean(0, keepdim=True, dtype=torch.float64)
     limit, strays = _STRAY**2 * metric.closeness(drawn, centre).min(), sample[:0]
     for block in data:

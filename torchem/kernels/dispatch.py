@@ -52,8 +52,7 @@ class Plan:
 def _worth_compiling(x: Tensor, n_components: int) -> bool:
     """Depends on sizes alone, so that a result never depends on what ran before."""
     n, d = x.shape
-    work = n * n_components * (d + 4)
-    return work >= 1 << (18 if n >= 4096 else 21)
+    return n * n_components * (d + 4) >= 1 << 18
 
 
 def is_traced() -> bool:
