@@ -117,3 +117,15 @@ def test_a_symbol_that_the_sample_missed_keeps_some_probability():
     truth = te.Mixture(te.Categorical(logits=3 * torch.randn(2, 3, 60)), weights=[0.5, 0.5])
     x, model = truth.sample(60_000), te.Mixture(te.Categorical(n_features=3, n_categories=60), 2)
     assert te.em(model, x, tol=0.1).log_likelihood > truth(x).sum()
+
+
+@pytest.mark.parametrize("k", [5, 9])
+def test_noise_does_not_take_the_clusters_components(k):
+    def beside_noise(clusters, **weights):
+        return te.Mixture([clusters, te.Uniform(low=[-20.0] * 4, high=20.0)], **weights)
+
+    clusters = te.GaussianMixture(k, 4, "spherical", means=4 * torch.randn(k, 4), covariances=1.0)
+    truth = beside_noise(clusters, weights=[0.8, 0.2])
+    x = truth.sample(5000)
+    fit = te.em(beside_noise(te.GaussianMixture(k, 4, "diag")), x)
+    assert fit.log_likelihood > truth(x).sum()

@@ -107,7 +107,7 @@ def to_sklearn(model: modules.GaussianMixture) -> mixture.GaussianMixture:
 def _regularized(moments: Moments, reg_covar: float) -> Moments:
     """Moments whose covariances have `reg_covar` more on the diagonal."""
     result = Moments(moments.origin, moments.count, moments.first, moments.second.clone())
-    result.squares.add_(moments.count.unsqueeze(-1), alpha=reg_covar)
+    result.squares.add_(moments.squares_count, alpha=reg_covar)
     return result
 
 

@@ -39,7 +39,8 @@ class Moments:
     """Weighted sums of 1, d and d dᵀ, where d = x - origin, in float64.
 
     `count` is `(*batch,)`; `origin` and `first` are `(*batch, D)`; `second` is `(*batch, D, D)`,
-    or its diagonal `(*batch, D)`. An origin near the mean keeps the variance from cancelling.
+    or its diagonal `(*batch, D)`. An origin near the mean keeps the variance from cancelling. If
+    `pooled`, `second` is summed over the last batch axis, as a tied covariance needs it.
     """
 
     origin: Tensor
@@ -50,6 +51,26 @@ class Moments:
     @property
     def full(self) -> bool:
         return self.second.ndim > self.first.ndim
+
+    @property
+    def pooled(self) -> bool:
+        return self.second.shape[: self.count.ndim] != self.count.shape
+
+    def pool(self) -> Moments:
+        second = self.second if self.pooled else self.second.sum(self.count.ndim - 1, keepdim=True)
+        return Moments(self.origin, self.count, self.first, second)
+
+    @property
+    def squares_count(self) -> Tensor:
+        """The count behind each of `squares`, with 1 in place of D."""
+        return (self.count.sum(-1, keepdim=True) if self.pooled else self.count).unsqueeze(-1)
+
+    def _less_products(self, second: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if self.pooled:
+            return second - ((a.mT @ b).unsqueeze(-3) if self.full else (a * b).sum(-2, True))
+        if self.full:
+            return torch.addcmul(second, a.unsqueeze(-1), b.unsqueeze(-2), value=-1)
+        return torch.addcmul(second, a, b, value=-1)
 
     @property
     def squares(self) -> Tensor:
@@ -63,16 +84,15 @@ class Moments:
 
     def scatter(self, shift: Tensor) -> Tensor:
         """The second moments about the mean, which lies at `origin + shift`."""
-        if self.full:
-            return torch.addcmul(self.second, self.first[..., None], shift[..., None, :], value=-1)
-        return torch.addcmul(self.second, self.first, shift, value=-1)
+        return self._less_products(self.second, self.first, shift)
 
     def about(self, origin: Tensor) -> Moments:
         """The same moments about another origin."""
         shift = origin - self.origin
         first = self.first - self.count[..., None] * shift
-        back = shift[..., None] * first[..., None, :] if self.full else shift * first
-        moved = Moments(origin, self.count, first, self.scatter(shift) - back)
+        moved = Moments(
+            origin, self.count, first, self._less_products(self.scatter(shift), shift, first)
+        )
         # Round up by what may have cancelled, so that a variance is never understated.
         moved.squares.add_((self.squares - moved.squares).clamp_min(0), alpha=1e-14)
         return moved
@@ -83,6 +103,7 @@ class Moments:
         offset = self.first + other.first + self.count[..., None] * (self.origin - other.origin)
         origin = other.origin + finite(offset / count[..., None])
         a, b = self.about(origin), other.about(origin)
+        a, b = (a, b) if a.pooled == b.pooled else (a.pool(), b.pool())
         return Moments(origin, count, a.first + b.first, a.second + b.second)
 
     def __mul__(self, factor: float | Tensor) -> Moments:

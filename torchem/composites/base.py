@@ -102,7 +102,7 @@ class Composite(Model):
     def own_count(self, index: int, count: Tensor) -> Tensor:
         return count
 
-    def _spreads(self, spread: Tensor) -> Iterator[tuple[int, Model, Tensor]]:
+    def spreads(self, spread: Tensor) -> Iterator[tuple[int, Model, Tensor]]:
         ends = accumulate(part.n_measured for _, part in self._indexed())
         for (index, part), end in zip(self._indexed(), ends):
             yield index, part, spread[end - part.n_measured : end]
@@ -136,7 +136,7 @@ class Composite(Model):
         return [slot for _, part in self._indexed() for slot in part.closed_form_slots()]
 
     def leaves(self, spread: Tensor) -> Iterator[tuple[Any, Tensor]]:
-        for _, part, own in self._spreads(spread):
+        for _, part, own in self.spreads(spread):
             yield from part.leaves(own)
 
     def glance(self, index: int, rows: Rows) -> Rows:
@@ -184,14 +184,14 @@ class Composite(Model):
         )
 
     def maximize(self, sums: Any, request: Request) -> None:
-        for index, part, spread in self._spreads(request.spread):
+        for index, part, spread in self.spreads(request.spread):
             part.maximize(sums[index], Request(request.slots, spread, request.negligible))
 
     def initialize(self, start: Start, share: Share) -> None:
         def own(index: int, rows: Rows) -> Tensor:
             return self.own_shares(index, start.view(rows), share(rows))
 
-        for index, part, spread in self._spreads(start.request.spread):
+        for index, part, spread in self.spreads(start.request.spread):
             part.initialize(start.below(partial(self.view, index), spread), partial(own, index))
 
     def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
@@ -206,7 +206,7 @@ class Composite(Model):
     def diagnose(self, count: Tensor, data: Data) -> list[Finding]:
         return [
             finding
-            for i, part, spread in self._spreads(data.spread)
+            for i, part, spread in self.spreads(data.spread)
             for finding in part.diagnose(
                 self.own_count(i, count), data.through(partial(self.view, i), spread)
             )

@@ -17,7 +17,7 @@ from ..numerics import weighted_total
 from ..parameters import LONGEST_LOG_STEP, Information, OfLogits, Slot
 from ..pieces import in_order, pieces_of
 from ..statistics import add_up, completed, scaled
-from .labels import evidence
+from .labels import log_evidence
 from .regimes import start_chain
 from .switch import Switch
 
@@ -86,7 +86,7 @@ class Markov(Switch):
         if scores is None:
             scores = self.emissions.per_row(self.emissions.log_density, self.below(rows))
         if rows.labels is not None:
-            scores = scores + evidence(rows.labels, k).log()
+            scores = scores + log_evidence(rows.labels, k)
         offsets = rows.offsets()
         whole = self._starts(rows, offsets)[1].unsqueeze(1)
         initial = self.log_initial().reshape(-1, 1, k).where(whole, -math.log(k))

@@ -1,6 +1,7 @@
 """Finite mixtures."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,12 +13,12 @@ from ..families import Normal
 from ..families.arguments import Shape
 from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
-from ..kernels import Fused, Plan, is_traced, select_host
+from ..kernels import Fused, is_traced, select_host
 from ..model import Model
 from ..numerics import all_finite, finite, log_sum_exp, normalize, weighted_total
 from ..parameters import Device, Information, Slot
 from ..statistics import add_up
-from .labels import evidence
+from .labels import log_evidence
 from .partition import partition
 from .switch import Switch
 
@@ -128,7 +129,7 @@ class Mixture(Switch):
         log_weights = self.mixing.log_weights(rows.given)
         if rows.labels is None:
             return log_weights
-        return log_weights + evidence(rows.labels, self.n_components).log()
+        return log_weights + log_evidence(rows.labels, self.n_components)
 
     def _may_fuse(self, rows: Rows) -> bool:
         return rows.labels is None and self.components.fuses(rows) and not self.mixing.conditional
@@ -153,7 +154,8 @@ class Mixture(Switch):
         if self.components.n_latent == 1 and self._may_fuse(rows):
             # The result need not be cached.
             return self.batch_shape.numel() // 16 + self.components.fused_width(rows)
-        return max(self.components.width(rows), k / 4)
+        # With many columns, a chunk's fixed cost outweighs keeping its scores in cache.
+        return max(self.components.width(rows), k / min(max(4, self.n_features / 4), 32))
 
     def log_density(self, rows: Rows) -> Tensor:
         if torch.compiler.is_compiling() and rows.labels is None and not self.conditional:
@@ -232,7 +234,7 @@ class Mixture(Switch):
 
     def _expect_in_torch(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
         """`expect` for rows that overflowed the kernel's float32."""
-        rows = rows.but(plan=Plan("torch"))
+        rows = rows.but(plan=replace(rows.plan, backend="torch"))
         chunks = rows.chunks(self.width(rows))
         weights = [None] * len(chunks) if shares is None else shares.split(len(chunks[0]), -1)
         return add_up(self.expect(chunk, weight) for chunk, weight in zip(chunks, weights))

@@ -1,6 +1,7 @@
 """A mixture's start: each row goes to one component, by its label or the nearest centre."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..data import Rows
 from ..hooks import Share, Start
 from ..kmeans import Metric, kmeans
+from ..numerics import all_hold
 from ..statistics import add_up
 from .alternatives import Alternatives
 from .labels import evidence
@@ -27,20 +29,21 @@ def _known(rows: Rows, k: int) -> Tensor:
     return plausible / plausible.sum(0) * informative
 
 
-def _anchored(mixture: Any, start: Start, centres: Tensor, metric: Metric) -> Tensor:
+def _anchored(mixture: Any, start: Start, cluster: Callable[[], Tensor], metric: Metric) -> Tensor:
     """Put each labelled class's mean in its place, and keep the centres that lie farthest off."""
 
     def sums(rows: Rows) -> tuple[Tensor, Tensor]:
         shares = _known(rows, mixture.n_components) * rows.weights()
         return shares.sum(1), shares @ mixture.points(rows).x.double()
 
-    width = mixture.n_components + centres.shape[-1]
+    width = (mixture.n_components + metric.whitener.shape[-1]) / 8
     pieces = (rows for block in start.data for rows in block.chunks(width))
     count, total = start.data.ranks.total(add_up(sums(start.view(rows)) for rows in pieces))
     labelled = count > 0
     means = total[labelled] / count[labelled, None]
     if labelled.all():
-        return means.expand_as(centres)
+        return means.expand(*mixture.batch_shape, -1, -1)
+    centres = cluster()
     closeness = metric.closeness(Rows(means, None, start.sample.plan), centres)
     spare = torch.ones_like(centres[..., 0], dtype=torch.bool)
     for own in closeness.unbind(-1):
@@ -67,7 +70,8 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     # EM decides whether a given component with no nearest rows lives.
     allowance = weights.mean(-1, keepdim=True) * (centres is not None or labelled or listed)
     if centres is None and clustered:
-        centres = kmeans(
+        cluster = partial(
+            kmeans,
             sample,
             weights,
             len(clustered),
@@ -76,7 +80,7 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
             start.lloyd_steps,
             start.varied,
         )
-        centres = _anchored(mixture, start, centres, metric) if labelled else centres
+        centres = _anchored(mixture, start, cluster, metric) if labelled else cluster()
     places = torch.tensor(clustered, device=weights.device)
 
     def divided(rows: Rows) -> Tensor:
@@ -84,12 +88,12 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
         shares = weight.new_zeros(*batch, k, len(rows))
         if len(clustered) < k:
             shares.fill_(_BYSTANDER)[..., clustered, :] = 0.0
-        if centres is not None:
+        known: Any = _known(rows, k) if labelled else None
+        if centres is not None and not (labelled and all_hold(known.any(0))):
             shares.scatter_(
                 -2, places[metric.nearest(mixture.points(rows), centres)].unsqueeze(-2), 1.0
             )
         if labelled:
-            known = _known(rows, k)
             shares = known.where(known.any(0), shares)
         if listed:  # a cluster may lie outside its component's support
             shares = (shares + 1e-6) * components.admits(rows)

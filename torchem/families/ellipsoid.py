@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..data import Rows
 from ..draws import draw
-from ..kernels import Fused, Gaussians, plain, select, select_host
+from ..kernels import Fused, Gaussians, Plan, plain, select, select_host
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments
 from . import factors
@@ -175,18 +175,25 @@ class Ellipsoid(Family):
             else plain.scores(rows.x, gaussians)
         )
 
-    def from_moments(self, moments: Moments, count: Tensor) -> Moments | Bordered:
+    def _pools(self, plan: Plan) -> bool:
+        return plan.pools and self.tied and self.structure.full and bool(self.batch_shape)
+
+    def from_moments(self, moments: Moments, count: Tensor, plan: Plan) -> Moments | Bordered:
         """The M-step's sums, from a kernel's moments of rows whose shares add up to `count`."""
         if not self.structure.rank:
-            return moments
+            return moments.pool() if self._pools(plan) else moments
         return factor_sums(self.scatter.read(), moments.about(self.location.read()), count)
 
     def _moments(self, rows: Rows, weights: Tensor, shares: Tensor) -> Moments | Bordered:
         if backend := self._backend(rows):
             moments = Fused(backend, rows.x, self.gaussians()).sums(weights, rows.plan)
+        elif self._pools(rows.plan):
+            moments = plain.pooled_moments(rows.x, weights, self.location.read())
         else:
             moments = plain.moments(rows.x, weights, self.location.read(), self.structure.full)
-        return self.from_moments(moments, moments.count if weights is shares else shares.sum(-1))
+        return self.from_moments(
+            moments, moments.count if weights is shares else shares.sum(-1), rows.plan
+        )
 
     def width(self, rows: Rows) -> float:
         k, d = self.batch_shape.numel(), self.n_features
@@ -267,7 +274,8 @@ class Ellipsoid(Family):
                 return ()
             if not self._regresses:
                 moments = Moments.of(survey.filled, weights, self._origin(), self.structure.full)
-                return survey.finish(moments, weights, shares)
+                sums: Any = survey.finish(moments, weights, shares)
+                return sums.pool() if self._pools(rows.plan) else sums
             origin = centre.sum(-1) / max(len(rows), 1)
             if backend := self._regression_backend(rows):
                 return self._regression_sums(backend, rows, weights, origin)

@@ -213,7 +213,7 @@ class Elliptical(Ellipsoid):
         def per_row(total: Tensor, rows: Tensor) -> Tensor:
             return total / (rows.unsqueeze(-1) if structure.full else rows).clamp_min(1e-300)
 
-        if cushion:
+        if cushion and not self.tied:
             scatter = scatter + cushion * per_row(self._pool(scatter), self._pool(count))
             count = count + cushion
         if self.tied:

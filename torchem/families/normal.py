@@ -67,7 +67,7 @@ class Normal(Elliptical):
             backend,
             rows.x,
             self.gaussians(log_weights),
-            unpack=lambda moments: self.from_moments(moments, moments.count),
+            unpack=lambda moments: self.from_moments(moments, moments.count, rows.plan),
         )
 
     def compiled_log_sum(self, rows: Rows, log_weights: Callable[[], Tensor]) -> Tensor | None:

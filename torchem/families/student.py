@@ -126,7 +126,7 @@ class StudentT(Elliptical):
 
         def sums(found: Tempered) -> Any:
             gap = found.excess + found.count * _gap_offset(df, d)
-            return self.from_moments(found.moments, found.count), found.count, gap
+            return self.from_moments(found.moments, found.count, rows.plan), found.count, gap
 
         students = Students(mean, whitener, offset + _beyond_normal(df, d), df)
         return Fused(backend, rows.x, students, unpack=sums)

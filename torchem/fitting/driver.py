@@ -174,7 +174,7 @@ def run(
         with ranks.together():
             source = task.source() if task else Source(data, options.aligned, options.fields, model)
         dataset, commit = stack.enter_context(
-            prepared(model, source, Plan(options.backend), True, ranks)
+            prepared(model, source, Plan(options.backend, pools=True), True, ranks)
         )
         if options.cuda_graph and not (dataset.device.type == "cuda" and dataset.resident):
             raise ValueError("cuda_graph=True needs the model and the data on a CUDA device.")

@@ -1,11 +1,14 @@
 """The search for the best optimum: a batch of restarts, then moves, within a budget."""
 
+import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..composites import Mixture
+from ..composites.alternatives import Alternatives
 from ..data import Data, Rows
 from ..kernels import Plan
 from ..model import Model
@@ -20,6 +23,8 @@ __all__ = ["Search"]
 _MOST_RESTARTS = 24
 _MOST_MOVES = 12
 _MOST_ROUNDS = 12
+# From here, restarts alone seldom find every cluster.
+_MANY_COMPONENTS = 8
 # Iterations before the poor candidates are dropped, and after.
 _HEAT, _FINAL = 5, 150
 # A candidate is out when it trails by this many times its gain over the last stretch.
@@ -125,10 +130,40 @@ class Search:
                 mask = where.view(where.shape + (1,) * (len(own.batch_shape) - where.ndim))
                 own.write(theirs.read()[0], mask.to(own.raw.device))
 
-    def _restarts(self, afresh: bool) -> Model:
-        candidates = self.model.repeated(0, self.restarts, afresh, self.generator)
-        candidates.start_from(self.data, self.sample, self.generator, varied=True)
+    def _restarts(self, template: Model, afresh: bool, data: Data | None = None) -> Model:
+        data = data or self.data
+        candidates = template.repeated(0, self.restarts, afresh, self.generator)
+        candidates.start_from(data, next(iter(data)), self.generator, varied=True)
         return candidates
+
+    def _challenge(self, candidates: Model, best: Tensor, heat: bool = True) -> Tensor:
+        """Adopt the best of them where it is better. Returns the merit that the model then has."""
+        reached = self._tournament(candidates, best, heat)
+        self._adopt(candidates, better := reached > best + self.same)
+        return reached.where(better, best)
+
+    def _rows_of(self, model: Mixture, parts: list[int], spread: Tensor) -> Data:
+        """The sample, weighted by the posterior of some components."""
+        posterior = model.per_row(model.responsibilities, self.sample)[..., parts, :].sum(-2)
+        shares = posterior.reshape(-1, len(self.sample)).mean(0).clamp_min(1e-9)
+        rows = self.sample.but(weight=self.sample.weights() * shares, memo={})
+        return Data.of(rows, spread, torch.Size())
+
+    def _search_list(self, model: Mixture, given: Mixture, afresh: bool, best: Tensor) -> None:
+        """Noise misleads k-means, so start again without the rows that fixed components took.
+
+        A large listed mixture then gets its own search, for the moves. `given` is not yet fitted.
+        """
+        parts, fitted = model.components, model.components.fitted()
+        if len(fitted) < len(parts) and sum(parts[index].n_latent for index in fitted) > 1:
+            data = self._rows_of(model, fitted, self.data.spread)
+            self._challenge(self._restarts(given, afresh, data), best)
+        for index, part, spread in () if model.batch_shape else parts.spreads(self.data.spread):
+            many = isinstance(part, Mixture) and part.n_components >= _MANY_COMPONENTS
+            if many and index in given.components.unplaced():
+                data = self._rows_of(model, [index], spread)
+                options = Options(max_iter=self.max_iter)
+                Search(part, data, next(iter(data)), options, self.generator).run(part)
 
     def run(self, entrant: Model | None) -> None:
         """Leave the best start in the model. The values of an `entrant` compete too."""
@@ -138,8 +173,10 @@ class Search:
             slot.write(slot.constraint.softened(slot.read(), 0.5 / len(self.sample)))
 
     def _run(self, entrant: Model | None) -> None:
-        model = self.model
-        candidates = self._restarts(afresh=entrant is model)
+        model, afresh = self.model, entrant is self.model
+        listed = isinstance(model, Mixture) and isinstance(model.components, Alternatives)
+        given: Any = copy.deepcopy(model) if listed else None
+        candidates = self._restarts(model, afresh)
         if entrant is not None:
             for own, theirs in zip(entrant.find(), candidates.find()):
                 theirs.write(torch.cat([own.read()[None], theirs.read()[1:]]))
@@ -147,10 +184,9 @@ class Search:
         self._adopt(candidates, torch.ones_like(best, dtype=torch.bool))
         if self.budget > 0 and Problem(model, self.data).penalty().any():
             # Collapsing runs lead early, so this time every restart runs to the end.
-            candidates = self._restarts(afresh=True)
-            reached = self._tournament(candidates, best, heat=False)
-            self._adopt(candidates, reached > best + self.same)
-            best = torch.maximum(best, reached)
+            best = self._challenge(self._restarts(model, afresh=True), best, heat=False)
+        if isinstance(model, Mixture) and listed and self.sample.labels is None:
+            self._search_list(model, given, afresh, best)
         # With two components a move is only one more restart.
         if not isinstance(model, Mixture) or model.n_components < 3 or self.max_iter < 10 * _HEAT:
             return
@@ -159,7 +195,7 @@ class Search:
         if model.batch_shape.numel() * model.n_latent * len(self.sample) > _MOVE_NUMBERS:
             return
         # A split starts at random, so among many components one failure is not enough to stop.
-        patience = 1 if model.n_components < 8 else 2
+        patience = 1 if model.n_components < _MANY_COMPONENTS else 2
         for _ in range(_MOST_ROUNDS):
             count = self._affordable(_MOST_MOVES, self.budget / 2)
             candidates = split_and_merge(model, self.data, self.sample, count, self.generator)

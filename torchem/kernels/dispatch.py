@@ -36,6 +36,7 @@ class Plan:
         backend: the user's choice.
         precise: set once float32 products have failed to resolve a covariance.
         room: the bytes that `Rows.remember` may still keep.
+        pools: the sums go straight to an M-step, so those of a tied covariance may be pooled.
         gaps: integrate NaN out, whether or not the model was built with `missing=True`.
     """
 
@@ -43,6 +44,7 @@ class Plan:
     precise: bool = False
     room: int = 256 << 20
     gaps: bool = False
+    pools: bool = False
 
     def __post_init__(self) -> None:
         if self.backend not in _BACKENDS:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..statistics import Moments
 from .scorers import Gaussians, Linear, Scorer, Standard, Students, Table
 
-__all__ = ["centre_of", "moments", "scores", "width"]
+__all__ = ["centre_of", "moments", "pooled_moments", "scores", "width"]
 
 # With fewer differences x - mean for each row, forming them all is as cheap.
 _EXPAND_FROM = 256
@@ -48,6 +48,16 @@ def _differences(x: Tensor, mean: Tensor) -> Tensor:
     return x.T.contiguous().double() - mean.unsqueeze(-1)
 
 
+def _tied_scores(x: Tensor, mean: Tensor, whitener: Tensor, offset: Tensor) -> Tensor:
+    """The rows are whitened once, not for each mean."""
+    centre = centre_of(mean)
+    y, mean = whitener @ _differences(x, centre), (mean - centre) @ whitener.mT
+    if _expands(x, mean.shape[-2], False):
+        constant = offset - 0.5 * (mean * mean).sum(-1)
+        return mean @ y + (constant.unsqueeze(-1) - 0.5 * (y * y).sum(-2, keepdim=True))
+    return offset.unsqueeze(-1) - 0.5 * (y.unsqueeze(-3) - mean.unsqueeze(-1)).square().sum(-2)
+
+
 def scores(x: Tensor, scorer: Scorer) -> Tensor:
     """The scores of rows `(n, D)`, as `(*batch, K, n)`."""
     if isinstance(scorer, Linear):
@@ -65,6 +75,13 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
         terms = scorer.f(_differences(x, mean) * whitener.unsqueeze(-1))
         return terms.sum(-2) + offset.unsqueeze(-1)
     full = whitener.ndim > mean.ndim
+    if (
+        full
+        and mean.ndim > 1
+        and whitener.shape[-3] == 1
+        and mean.shape[-2] * x.shape[1] >= _EXPAND_FROM
+    ):
+        return _tied_scores(x, mean, whitener.squeeze(-3), offset)
     if not _expands(x, offset.numel(), full):
         z = _differences(x, mean)
         y = whitener @ z if full else whitener.unsqueeze(-1) * z
@@ -77,6 +94,19 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
     coefficients = torch.cat([linear, -0.5 * quadratic], -1).flatten(0, -2)
     constant = (offset - 0.5 * (linear * mean).sum(-1)).reshape(-1, 1)
     return torch.addmm(constant, coefficients, monomials.T).view(*offset.shape, x.shape[0])
+
+
+def pooled_moments(x: Tensor, shares: Tensor, origin: Tensor) -> Moments:
+    """Full `moments`, with no matrix for each component."""
+    shares = shares.double()
+    if _expands(x, shares.shape[-2], False):
+        z, count = x - (centre := centre_of(origin)), shares.sum(-1)
+        second = (z.T * shares.sum(-2, keepdim=True) @ z).unsqueeze(-3)
+        return Moments(centre.expand_as(origin), count, shares @ z, second).about(origin)
+    z = x - origin.unsqueeze(-2)
+    weighted = z * shares.unsqueeze(-1)
+    second = weighted.flatten(-3, -2).mT @ z.flatten(-3, -2)
+    return Moments(origin, shares.sum(-1), weighted.sum(-2), second.unsqueeze(-3))
 
 
 def moments(x: Tensor, shares: Tensor, origin: Tensor, full: bool) -> Moments:

@@ -9,6 +9,7 @@ from typing import Any
 from .simd import (
     Pointer,
     add_to,
+    inlined,
     inner,
     lanes,
     load,
@@ -61,10 +62,12 @@ def score_diagonal(
 @inner
 def score_full(
     tile: Pointer, d: int, k: int, mean: Pointer, whitener: Pointer, whitener_stride: int,
-    offset: Pointer, scores: Pointer, stride: int, centred: Pointer,
+    offset: Pointer, scores: Pointer, stride: int, centred: Pointer, keeps: bool,
 ) -> None:  # fmt: skip
+    """With `keeps`, it leaves the whitened tile after the centred one."""
     zero = wide_zero(tile)
     width = lanes(zero)
+    whitened = centred + d * width
     for component in range(k):
         centre, matrix = mean + component * d, whitener + component * whitener_stride
         distance = zero + offset[k + component]
@@ -75,6 +78,8 @@ def score_full(
             for j in range(i):
                 y += load(centred + j * width, zero) * matrix[i * d + j]
             distance += y * y
+            if keeps:
+                store(whitened + i * width, y)
         for i in range(d & 3, d, 4):
             w0 = matrix + i * d
             w1, w2, w3 = w0 + d, w0 + 2 * d, w0 + 3 * d
@@ -95,42 +100,57 @@ def score_full(
                 z = load(centred + j * width, zero)
                 y0, y1, y2, y3 = y0 + z * w0[j], y1 + z * w1[j], y2 + z * w2[j], y3 + z * w3[j]
             distance = distance + y0 * y0 + y1 * y1 + y2 * y2 + y3 * y3
+            if keeps:
+                store(whitened + i * width, y0)
+                store(whitened + (i + 1) * width, y1)
+                store(whitened + (i + 2) * width, y2)
+                store(whitened + (i + 3) * width, y3)
         store(scores + component * stride, distance * -0.5 + offset[component])
 
 
 @inner
-def pull(
+def add_deviations(
     tile: Pointer, d: int, centre: Pointer, whitener: Pointer, full: bool, share: Pointer,
-    work: Pointer, gradient: Pointer,
+    out: Pointer,
 ) -> None:  # fmt: skip
-    """Add one component's -share Wᵀ W (x - mean) to a tile of gradients."""
+    """Add one component's -share (x - mean) to a tile, and unless `full`, times its precision."""
     zero = wide_zero(tile)
-    width = lanes(zero)
-    factor = zero - load(share, zero)
-    if not full:
-        for j in range(d):
-            y = (load(tile + j * width, zero) - centre[j]) * whitener[j]
-            add_to(gradient + j * width, y * factor * whitener[j])
-        return
+    width, factor = lanes(zero), zero - load(share, zero)
     for j in range(d):
-        store(work + j * width, load(tile + j * width, zero) - centre[j])
-    # Last row first, so that each result overwrites a value that is no longer needed.
-    for i in range(d - 1, -1, -2):
-        h = max(i - 1, 0)
-        upper = lower = zero
+        z = load(tile + j * width, zero) - centre[j]
+        add_to(out + j * width, z * factor if full else z * whitener[j] * factor * whitener[j])
+
+
+@inner
+def add_precision_times(work: Pointer, d: int, whitener: Pointer, gradient: Pointer) -> None:
+    """Add Wᵀ W times a tile to another, and clear the first."""
+    zero = wide_zero(work)
+    width = lanes(zero)
+    # Last rows first, so that each result overwrites a value that is no longer needed.
+    for i in range(d - 1, -1, -4):
+        a, b, c = max(i - 3, 0), max(i - 2, 0), max(i - 1, 0)
+        w0, w1, w2, w3 = whitener + a * d, whitener + b * d, whitener + c * d, whitener + i * d
+        y0 = y1 = y2 = y3 = zero
         for j in range(i + 1):
             z = load(work + j * width, zero)
-            upper, lower = upper + z * whitener[h * d + j], lower + z * whitener[i * d + j]
-        store(work + h * width, upper * factor)
-        store(work + i * width, lower * factor)
-    for j in range(0, d, 2):
-        h = min(j + 1, d - 1)
-        left, right = load(gradient + j * width, zero), load(gradient + h * width, zero)
+            y0, y1, y2, y3 = y0 + z * w0[j], y1 + z * w1[j], y2 + z * w2[j], y3 + z * w3[j]
+        store(work + a * width, y0)
+        store(work + b * width, y1)
+        store(work + c * width, y2)
+        store(work + i * width, y3)
+    for j in range(0, d, 4):
+        a, b, c = min(j + 1, d - 1), min(j + 2, d - 1), min(j + 3, d - 1)
+        g0, g1 = load(gradient + j * width, zero), load(gradient + a * width, zero)
+        g2, g3 = load(gradient + b * width, zero), load(gradient + c * width, zero)
         for i in range(j, d):
-            y = load(work + i * width, zero)
-            left, right = left + y * whitener[i * d + j], right + y * whitener[i * d + h]
-        store(gradient + j * width, left)
-        store(gradient + h * width, right)
+            y, w = load(work + i * width, zero), whitener + i * d
+            g0, g1, g2, g3 = g0 + y * w[j], g1 + y * w[a], g2 + y * w[b], g3 + y * w[c]
+        store(gradient + j * width, g0)
+        store(gradient + a * width, g1)
+        store(gradient + b * width, g2)
+        store(gradient + c * width, g3)
+    for j in range(d):
+        store(work + j * width, zero)
 
 
 @inner
@@ -201,12 +221,21 @@ def add_four_components(
                 add_to(second + (i * padded + j), square)
 
 
+@inlined
+def stage_stride(padded: int, like: Pointer) -> int:
+    """An odd number of registers, to spread the rows over the cache's sets."""
+    return 2 * padded + lanes(narrow_zero(like))
+
+
 @inner
 def add_chosen_rows(
     rows: Pointer, chosen: Pointer, n: int, d: int, share: Pointer, origin: Pointer, full: bool,
     first: Pointer, second: Pointer, padded: int, stage: Pointer,
 ) -> None:  # fmt: skip
-    """Add one component's moments over up to STAGED_ROWS rows, with features in the lanes."""
+    """Add one component's moments over some rows, with features in the lanes.
+
+    Full second moments are left to `add_staged_products`.
+    """
     zero = narrow_zero(origin)
     step = lanes(zero)
     if not full:
@@ -215,7 +244,7 @@ def add_chosen_rows(
         add_chosen_squares(rows, chosen, n, d, share, origin, first, second, 0, whole, wide)
         add_chosen_squares(rows, chosen, n, d, share, origin, first, second, whole, d, zero)
         return
-    stride = 2 * padded + step  # an odd number of registers, to spread over the cache's sets
+    stride = stage_stride(padded, origin)
     for j in range(0, d, step):
         centre, linear = load(origin + j, zero), zero
         for m in range(n):
@@ -225,7 +254,15 @@ def add_chosen_rows(
             store(stage + (m * stride + j), z)
             store(stage + (m * stride + padded + j), weighted)
         add_to(first + j, linear)
-    for j in range(0, d, step):
+
+
+@inner
+def add_staged_products(
+    stage: Pointer, n: int, d: int, second: Pointer, padded: int
+) -> None:  # fmt: skip
+    """Of up to STAGED_ROWS deviations, each of which lies before itself times its share."""
+    zero, stride = narrow_zero(stage), stage_stride(padded, stage)
+    for j in range(0, d, lanes(zero)):
         for i in range(j & -8, d, 8):
             s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zero
             for m in range(n):

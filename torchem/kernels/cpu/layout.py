@@ -13,6 +13,9 @@ from .simd import REGISTER_BYTES, WIDE_BYTES
 __all__ = ["Layout", "buffer", "flat"]
 
 _CACHE_LINE = 64
+# For one whitener of all components: the deviations that it must spare whitening, and the standard
+# deviations that a mean may lie from their centre.
+_FEWEST_SPARED, _FARTHEST_WHITENED = 128, 64.0
 _FORMS = {Linear: LINEAR, Laplaces: LAPLACE, Gumbels: GUMBEL, Table: TABLE}
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
@@ -41,6 +44,19 @@ def _split(offset: Tensor, dtype: torch.dtype) -> np.ndarray:
     return parts
 
 
+def _with_whitened(mean: Tensor, whitener: Tensor, dtype: torch.dtype) -> Tensor:
+    """The means, a centre, ones, and the means whitened about it, so that rows are whitened once.
+
+    Only the means, where they lie so far apart that the difference would lose digits.
+    """
+    centre = mean.mean(-2, keepdim=True).type(dtype).double()
+    shifts, precisions = mean - centre, whitener.diagonal(dim1=-2, dim2=-1).unsqueeze(-2)
+    if not (shifts * precisions).abs_().max() < _FARTHEST_WHITENED:
+        return mean
+    whitened = shifts @ whitener.type(dtype).double().mT
+    return torch.cat([mean, centre, torch.ones_like(centre), whitened], -2)
+
+
 def _lines(cells: Tensor, dtype: torch.dtype) -> Tensor:
     """A table with each cell's K scores on a line, and room for a vector to overrun the last."""
     k, lanes = cells.shape[-2], REGISTER_BYTES // dtype.itemsize
@@ -50,8 +66,9 @@ def _lines(cells: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Layout(NamedTuple):
-    """The arguments that both passes start with. Coefficients and tables go in `mean`.
+    """The arguments that both passes start with.
 
+    `mean` may hold linear coefficients, the lines of a table, or `_with_whitened`.
     `mean_stride` and `model_stride` lead to the next model's mean and whitener. `whitener_stride`
     leads to the next component's, or to a table's next line.
     """
@@ -72,7 +89,7 @@ class Layout(NamedTuple):
     form: int | None
 
     @staticmethod
-    def of(x: Tensor, scorer: Scorer) -> "Layout":
+    def of(x: Tensor, scorer: Scorer, scores: bool = True) -> "Layout":
         (n, d), dtype, offset = x.shape, x.dtype, _split(scorer.offset, x.dtype)
         (models, _, k), tails = offset.shape, flat(None, dtype)
         if isinstance(scorer, Linear):
@@ -84,6 +101,8 @@ class Layout(NamedTuple):
             mean, whitener = scorer.mean, scorer.whitener
             size, shared = whitener.numel() // models, whitener.shape[mean.ndim - 2] < k
             strides = 0 if shared else size // k, size
+            if scores and shared and whitener.ndim > mean.ndim and (k - 1) * d >= _FEWEST_SPARED:
+                mean = _with_whitened(mean.detach(), whitener.detach().squeeze(-3), dtype)
         if isinstance(scorer, Students):
             tails = np.concatenate(
                 [offset, flat(scorer.df, dtype).reshape(models, 1, k)], 1

@@ -29,11 +29,14 @@ from .columns import (
 )
 from .gaussians import (
     add_chosen_rows,
+    add_deviations,
     add_every_row,
     add_four_components,
-    pull,
+    add_precision_times,
+    add_staged_products,
     score_diagonal,
     score_full,
+    stage_stride,
     temper,
     temper_shares,
 )
@@ -91,14 +94,20 @@ def entry(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 @inner
 def score_tile(
     full: bool | None, form: int | None, tile: Pointer, d: int, k: int, mean: Pointer,
-    whitener: Pointer, whitener_stride: int, offset: Pointer, scores: Pointer, stride: int,
-    work: Pointer,
+    mean_stride: int, whitener: Pointer, whitener_stride: int, offset: Pointer, scores: Pointer,
+    stride: int, work: Pointer,
 ) -> None:  # fmt: skip
-    """For LINEAR, `mean` holds the coefficients; for TABLE, lines of `whitener_stride` scores."""
+    """`Layout` says what `mean` holds. `work` has room for two tiles."""
     if full is not None:
+        once, beyond = mean_stride > k * d, mean + k * d
         if full:
-            score_full(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride, work)
-        else:
+            score_full(
+                tile, d, 1 if once else k, beyond if once else mean, whitener, whitener_stride,
+                offset, scores, stride, work, once,
+            )  # fmt: skip
+        if once:
+            tile, whitener, mean = work + d * lanes(wide_zero(tile)), beyond + d, beyond + 2 * d
+        if once or not full:
             score_diagonal(tile, d, k, mean, whitener, whitener_stride, offset, scores, stride)
     if form is not None:
         if form == LINEAR:
@@ -119,14 +128,17 @@ def pull_tile(
     zero = wide_zero(tile)
     for j in range(d):
         store(gradient + j * lanes(zero), zero)
+        store(work + j * lanes(zero), zero)
     for component in range(k):
         centre, factor = mean + component * d, whitener + component * whitener_stride
         share = shares + component * stride
-        if not lanes_above(magnitude(load(share, zero)), 0.0):
-            continue
-        if full is not None:
-            pull(tile, d, centre, factor, full, share, work, gradient)
-        if form is not None:
+        live = lanes_above(magnitude(load(share, zero)), 0.0) != 0
+        if full is not None and live:
+            add_deviations(tile, d, centre, factor, full, share, work if full else gradient)
+        # A shared whitener is applied once, to the sum.
+        if full is not None and full and (live if whitener_stride else component == k - 1):
+            add_precision_times(work, d, factor, gradient)
+        if form is not None and live:
             pull_columns(form, tile, d, centre, factor, share, gradient)
 
 
@@ -142,7 +154,7 @@ def infer(
     zero = wide_zero(rows)
     width = lanes(zero)
     tile, centred = rows + (d + GAP) * width, rows + 2 * (d + GAP) * width
-    ones = rows + 3 * (d + GAP) * width
+    ones = rows + 4 * (d + GAP) * width
     result, scores = ones + width, ones + 2 * width
     store(ones, zero + 1.0)
     for row in range(start, stop, width):
@@ -152,8 +164,8 @@ def infer(
             centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + 2 * model * k
             factors = pointer(whitener) + model * model_stride
             score_tile(
-                full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores, width,
-                centred,
+                full, form, tile, d, k, centres, mean_stride, factors, whitener_stride, offsets,
+                scores, width, centred,
             )  # fmt: skip
             if full is not None and tails.size:
                 temper(d, k, pointer(tails) + 3 * model * k, scores, width, scores + k * width)
@@ -187,9 +199,9 @@ def accumulate(
     mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
     tails: Array, full: bool | None, form: int | None, weight: Array, weight_stride: int,
     given_shares: Array, origin: Array, padded: int, block: int, negligible: float,
-    dense_share: float, one_origin: bool, x_gradient: Array, ends: Array, log_likelihood: Array,
-    count: Array, mass: Array, tempered: Array, first: Array, second: Array, scratch: Array,
-    stage: Array, chosen: Array,
+    dense_share: float, one_origin: bool, pooled: bool, x_gradient: Array, ends: Array,
+    log_likelihood: Array, count: Array, mass: Array, tempered: Array, first: Array, second: Array,
+    scratch: Array, stage: Array, chosen: Array,
 ) -> None:  # fmt: skip
     """Add each component's weighted moments about `origin`, in the precision of `origin`.
 
@@ -209,7 +221,7 @@ def accumulate(
     log_sum, ones, shares = row_weight + width, row_weight + 2 * width, row_weight + 3 * width
     kept = shares + k * stride
     store(ones, zero + 1.0)
-    end, owner, moment_size = start, 0, second.size // count.size
+    end, owner, moment_size = start, 0, second.size // (models if pooled else count.size)
     while end < stop:
         begin, end = end, min(end + block, stop)
         if ends.size:
@@ -233,8 +245,8 @@ def accumulate(
                 tile, scores = tiles + t * tile_stride, shares + t * width
                 if tails.size or not given_shares.size:
                     score_tile(
-                        full, form, tile, d, k, centres, factors, whitener_stride, offsets, scores,
-                        stride, centred,
+                        full, form, tile, d, k, centres, mean_stride, factors, whitener_stride,
+                        offsets, scores, stride, centred,
                     )  # fmt: skip
                 if full is not None and tails.size:
                     temper(d, k, pointer(tails) + 3 * model * k, scores, stride, kept)
@@ -256,7 +268,7 @@ def accumulate(
                         centred, pulled,
                     )  # fmt: skip
                     store_tile(pulled, live, d, model > 0, pointer(x_gradient) + row * d)
-            added = 0
+            added = staged = 0
             for component in range(k):
                 index, share = model * k + component, shares + component * stride
                 signed, unsigned = weigh(share, n_tiles * width, pointer(origin))
@@ -270,7 +282,7 @@ def accumulate(
                 )
                 centre = pointer(origin) + (model * k if one_origin else index) * padded
                 linear = pointer(first) + index * padded
-                square = pointer(second) + index * moment_size
+                square = pointer(second) + (model if pooled else index) * moment_size
                 if full is not None:
                     if n_chosen < 0 and one_origin and component + 4 <= k:
                         added = component + 4
@@ -282,11 +294,22 @@ def accumulate(
                             tiles, tile_stride, n_tiles * width, d, share, centre, full, linear,
                             square, padded,
                         )  # fmt: skip
-                    for done in range(0, n_chosen, STAGED_ROWS):
+                    done = 0
+                    while done < n_chosen:
+                        some = min(STAGED_ROWS - staged, n_chosen - done)
+                        free = pointer(stage) + staged * stage_stride(padded, pointer(stage))
                         add_chosen_rows(
-                            rows, pointer(chosen) + done, min(STAGED_ROWS, n_chosen - done), d,
-                            share, centre, full, linear, square, padded, pointer(stage),
+                            rows, pointer(chosen) + done, some, d, share, centre, full, linear,
+                            square, padded, free,
                         )  # fmt: skip
+                        done, staged = done + some, staged + some * full
+                        if staged == STAGED_ROWS:
+                            add_staged_products(pointer(stage), staged, d, square, padded)
+                            staged = 0
+                    # Components that share their sums also share a stage.
+                    if staged and (component == k - 1 or not pooled):
+                        add_staged_products(pointer(stage), staged, d, square, padded)
+                        staged = 0
                 if form is not None:
                     counts = pointer(first) + (model * mean_stride + component)
                     if form == LINEAR and n_chosen < 0:

@@ -87,16 +87,19 @@ def _accumulate(
     shares: Tensor | None = None,
     x_gradient: Tensor | None = None,
     ends: Tensor | None = None,
+    pools: bool = True,
 ) -> tuple[Tensor, Any]:
     """The weighted total of the log-sums, and moments whose products are taken in `dtype`.
 
     `weight` is `(n,)` or `(*batch, n)`. `shares`, `(*batch, K, n)`, replace the posterior. The
     total's gradient is written to `x_gradient`.
     """
-    layout, shape = Layout.of(x, scorer), scorer.offset.shape
+    scores = shares is None or isinstance(scorer, Students)
+    layout, shape = Layout.of(x, scorer, scores), scorer.offset.shape
     d, k, width, lanes = layout.d, layout.k, layout.width, REGISTER_BYTES // dtype.itemsize
     origin, one_origin = _origin(x, scorer, k >= 4 and d >= lanes and shares is None)
     padded = -(-d // max(lanes, 8)) * max(lanes, 8)
+    pooled = pools and bool(layout.full) and not layout.whitener_stride
     block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
     block = max(block // width, 2) * width
     arguments = (
@@ -109,6 +112,7 @@ def _accumulate(
         torch.finfo(dtype).eps / 4,
         _dense_share(layout, one_origin, lanes, block),
         one_origin,
+        pooled,
         flat(x_gradient, x.dtype),
         flat(ends, torch.int64),
     )
@@ -116,7 +120,7 @@ def _accumulate(
     if isinstance(scorer, Table):  # the counts lie as the scores do
         line, stage = layout.whitener_stride, block * REGISTER_BYTES // 2
         of_first = (*shape[:-1], layout.mean_stride // line, line)
-    of_second = (*shape, padded, padded if layout.full else 1)
+    of_second = (*shape[:-1], 1 if pooled else k, padded, padded if layout.full else 1)
     of_tiles = 2 * (block + width + 1) * (d + passes.GAP) + 2 * width
     scratch = of_tiles + k * (block + passes.GAP + 2 * width)
     total, count, _, tempered, first, second = _run(
@@ -152,8 +156,8 @@ def gradients(x: Tensor, scorer: Scorer, by_x: bool, **weights: Any) -> tuple[An
 
 def _resolved(moments: Moments) -> bool:
     """Whether the variance in every direction stands clear of float32's rounding and range."""
-    count, squares = moments.count[..., None], moments.squares
-    scatter = moments.scatter((moments.first / count).nan_to_num(0.0))
+    count, squares = moments.squares_count, moments.squares
+    scatter = moments.scatter((moments.first / moments.count.unsqueeze(-1)).nan_to_num(0.0))
     if not all_finite(squares):
         return False
     # A column with no deviation at all is exact.
@@ -179,7 +183,9 @@ def statistics(
     """
 
     def run(dtype: torch.dtype) -> tuple[Tensor, Any]:
-        return _accumulate(x, scorer, dtype, weight=weight, shares=shares, ends=ends)
+        return _accumulate(
+            x, scorer, dtype, weight=weight, shares=shares, ends=ends, pools=plan.pools
+        )
 
     if not isinstance(scorer, Gaussians | Students):
         return run(x.dtype)

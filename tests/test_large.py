@@ -1,0 +1,87 @@
+"""The shortcuts that only many rows, columns or components take, against the plain way."""
+
+import copy
+
+import pytest
+import torch
+from test_kernels import close, e_step, gradients, specimen
+from torch import nn
+from torch.testing import assert_close
+from zoo import values
+
+import torchem as te
+from torchem import pieces
+from torchem.statistics import Moments
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("distance", [0.3, 1e4])
+def test_tied_rows_are_whitened_once_at_no_loss(backend, distance):
+    tied, x = specimen(300, 22, 13, distance, "tied", batch=(2,))
+    tied.double()
+    covariances = tied.covariances.detach()[:, None].expand(2, 13, 22, 22)
+    full = te.GaussianMixture(
+        weights=tied.weights.detach(), means=tied.means.detach(), covariances=covariances
+    )
+    upstream = torch.randn(300, 2)
+    expected = full(x.double(), backend="torch")[:, 0]
+    assert_close(tied.float()(x, backend=backend)[:, 0].double(), expected, rtol=2e-6, atol=0)
+    upstream[:, 1] = 0
+    by_x = gradients(full, x.double(), upstream, "torch")[0]
+    close(gradients(tied, x, upstream, backend)[0], by_x, torch.float32)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("family", [te.Normal, te.StudentT])
+def test_a_fit_s_pooled_sums_equal_each_component_s_own(backend, family):
+    start = te.Mixture(family(n_features=20, covariance_type="tied", missing=True), 13)
+    x = 2 * start.sample(4500)
+    x[::50, 3] = torch.nan
+    te.em(start, x, accelerate=False, max_iter=0)
+    model, stepped = copy.deepcopy(start), start.double()
+    te.em(model, x, accelerate=False, max_iter=1, tol=0, backend=backend)
+    stepped.m_step(stepped.e_step(x.double(), backend="torch"))
+    assert_close(values(model.double()), values(stepped), atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_tied_fit_holds_no_matrix_for_each_component(backend, monkeypatch):
+    model, shapes = te.GaussianMixture(30, 12, "tied"), []
+    monkeypatch.setattr(Moments, "pool", lambda m: shapes.append(m.second.shape) or m)
+    te.em(model, torch.randn(600, 12), labels=torch.arange(600) % 30, backend=backend)
+    assert set(shapes) == {(1, 12, 12)}  # the sums never had another shape
+
+
+@pytest.mark.parametrize("switch", [te.Mixture, te.HMM])
+def test_rows_sorted_by_gaps_and_labels_give_the_same_results(switch, monkeypatch):
+    model = switch(te.Normal(n_features=3, missing=True), 4).double()
+    x, labels = model.sample(5000), torch.randint(-40, 4, (5000,)).clamp_min(-1)
+    x[torch.rand_like(x) < 0.03] = torch.nan
+    weight, found = torch.rand(5000 if switch is te.Mixture else 1), []
+    monkeypatch.setattr(pieces, "_COPIED_CHUNKS", 0.1)  # two blocks
+    for fewest in (100, 10**6):
+        monkeypatch.setattr(pieces, "_FEWEST_ROWS", fewest)
+        scores = model(x, labels=labels, sample_weight=weight)
+        stepped = copy.deepcopy(model)
+        stepped.m_step(model.e_step(x, labels=labels, sample_weight=weight))
+        by_values = torch.autograd.grad(scores.sum(), list(model.parameters()))
+        found.append([scores, by_values, model.posterior(x), model.impute(x), values(stepped)])
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("kind", ["full", "diag"])
+@pytest.mark.parametrize("k", [None, 3])
+def test_a_regression_s_sums_by_the_kernel(kind, k):
+    line = te.Normal(mean=nn.Linear(3, 2), covariance_type=kind)
+    model, given = te.Mixture(line, k) if k else line, 100 + torch.randn(200, 3)
+    batch = {"x": model.sample(given=given), "given": given}
+    assert_close(*(e_step(model, batch, None, name) for name in ("numba", "torch")))
+
+
+@pytest.mark.parametrize("odd", [None, 0.5, torch.nan])
+def test_terms_that_are_made_in_chunks(odd):
+    for family in (te.Poisson(n_features=64), te.Gamma(n_features=64)):
+        x = family.sample(9000).ceil()
+        x[8500, 7] = odd or 1.0
+        expected = torch.cat([family(rows, backend="torch") for rows in x.split(1000)])
+        assert_close(family(x), expected, equal_nan=True, rtol=2e-6, atol=0)
