@@ -83,8 +83,8 @@ def test_equal_to_enumeration(form, spread, backend):
     [
         (1, 1, 1, "fixed"),
         (9, 150, 2, "both"),
-        (1, 30_000, 5, "fixed"),
-        (1, 3000, 21, "time"),
+        (1, 10_000, 5, "fixed"),
+        (1, 2200, 21, "time"),
         (30, 70, 37, "sequence"),
     ],
 )

@@ -364,6 +364,7 @@ def test_narrower_vectors(features, tmp_path):
         "NUMBA_CPU_NAME": "x86-64",
         "NUMBA_CPU_FEATURES": features,
         "NUMBA_CACHE_DIR": str(tmp_path),
+        "NUMBA_OPT": "1",  # the vectors are explicit, and compiling takes most of the time
     }
     chosen = "(test_inference or test_backward) and numba-4 and (full or diag) and not tied"
     chosen += " or (test_equal_to_enumeration and numba)"

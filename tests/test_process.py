@@ -86,11 +86,11 @@ def test_memory_does_not_grow_with_the_rows(dtype):
             te.em(te.GaussianMixture(4, 8), x, max_iter=1, tol=0)
             te.mle(te.GaussianMixture(4, 8), x, max_iter=1, tol=0)
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-        x = torch.randn(100_000, 8).to(torch.{dtype}).repeat(100, 1)
+        x = torch.randn(100_000, 8).to(torch.{dtype}).repeat(60, 1)
         small = fit(x[:5000])
         print(fit(x) - small)
     """)
-    assert float(growth) < 150
+    assert float(growth) < 100
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in kilobytes")

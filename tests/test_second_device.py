@@ -12,7 +12,6 @@ from test_hmm import Chained
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from zoo import TRAINERS, ZOO, Specimen
 
 import torchem as te
@@ -46,10 +45,20 @@ class Elsewhere(torch.Tensor):
         raise AssertionError("the mode handles every operation")
 
 
+def mapped(kind, function, tree):
+    """torch's own pytrees would take half of these tests' time."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if type(tree) is dict:
+        return {name: mapped(kind, function, part) for name, part in tree.items()}
+    nested = isinstance(tree, list | tuple) and not isinstance(tree, torch.Size)
+    return type(tree)([mapped(kind, function, part) for part in tree]) if nested else tree
+
+
 class SecondDevice(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+        kwargs, tensors = dict(kwargs or {}), []
+        mapped(torch.Tensor, tensors.append, (args, kwargs))
         there = any(isinstance(tensor, Elsewhere) for tensor in tensors)
         may_mix = function is aten.copy_.default or (
             function is aten.index.Tensor and not args[0].is_cpu
@@ -57,11 +66,11 @@ class SecondDevice(TorchDispatchMode):
         assert may_mix or not there or not any(t.is_cpu and t.ndim for t in tensors), function
         if kwargs.get("device") is not None:
             there, kwargs["device"] = kwargs["device"] == OTHER, torch.device("cpu")
-        hosts, kwargs = tree_map_only(Elsewhere, lambda tensor: tensor.host, (args, kwargs))
+        hosts, kwargs = mapped(Elsewhere, lambda tensor: tensor.host, (args, kwargs))
         result = function(*hosts, **kwargs)
         if args and torch.is_tensor(result) and result is hosts[0]:
             return args[0]
-        return tree_map_only(torch.Tensor, Elsewhere, result) if there else result
+        return mapped(torch.Tensor, Elsewhere, result) if there else result
 
 
 class Rephrased(TorchFunctionMode):
