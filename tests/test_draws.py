@@ -1,5 +1,6 @@
 """Large samples, which NumPy draws on several threads and a kernel colours."""
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
@@ -25,6 +26,21 @@ def test_gamma_draws_at_any_shape():
     shapes = torch.tensor([1e-3, 0.5, 40.0], dtype=torch.float64)
     for shape, logs in zip(shapes, log_gamma_draws(shapes.expand(20_000, -1), None).T):
         assert stats.kstest(logs, stats.loggamma(shape.item()).cdf).pvalue > 0.01
+
+
+def test_many_counts_in_chunks():
+    rates = [0.0, 0.3, 40.0, 1e7]
+    for rate, counts in zip(rates, te.Poisson(rate=np.array(rates)).sample(70_000).T):
+        assert counts.mean() == pytest.approx(rate, abs=4 * (rate / 70_000) ** 0.5)
+        assert counts.var() == pytest.approx(rate, rel=0.04)
+
+
+def test_many_draws_of_several_trials():
+    probs = np.array([0.2, 0.0, 0.8])
+    for family in (te.Binomial, te.Multinomial):
+        counts = family(total_count=50, probs=probs).sample(20_000).numpy()
+        assert counts.mean(0) == pytest.approx(50 * probs, abs=0.1)
+        assert counts.var(0) == pytest.approx(50 * probs * (1 - probs), rel=0.05)
 
 
 def test_a_seed_gives_the_same_draws_on_any_threads(two_threads):

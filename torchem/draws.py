@@ -1,14 +1,16 @@
 """Standard random values. On the host NumPy draws many of them, on all of torch's threads."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .kernels import over_rows
+from .numerics import all_finite
 
-__all__ = ["draw", "draw_like", "log_gamma_draws"]
+__all__ = ["binomial_draws", "draw", "draw_like", "log_gamma_draws", "poisson_draws"]
 
 _MANY = 1 << 14
 # Each block has a generator of its own, so the values do not depend on the number of threads.
@@ -25,9 +27,13 @@ def _in_blocks(
     def fill(start: int, stop: int) -> None:
         for first in range(start, stop, _BLOCK):
             random, part = np.random.SFC64((seed, first)), slice(first, first + _BLOCK)
-            getattr(np.random.Generator(random), method)(
-                *(own[part] for own in arguments), dtype=values.dtype, out=values[part]
+            sample = partial(
+                getattr(np.random.Generator(random), method), *(a[part] for a in arguments)
             )
+            if method in ("poisson", "binomial"):  # they take no `out`
+                values[part] = sample()
+            else:
+                sample(dtype=values.dtype, out=values[part])
 
     over_rows(fill, len(values), _BLOCK, 64 * len(values))
     return out
@@ -61,3 +67,16 @@ def log_gamma_draws(shape: Tensor, generator: torch.Generator | None) -> Tensor:
     else:
         boosted = torch._standard_gamma(shape + 1, generator)
     return boosted.log_().addcdiv_(waits, shape, value=-1)
+
+
+def poisson_draws(rate: Tensor, generator: torch.Generator | None) -> Tensor:
+    """NumPy refuses the largest rates."""
+    if rate.is_cpu and rate.numel() >= _MANY and rate.max() < 1e18:
+        return _in_blocks("poisson", rate.new_empty(rate.shape), generator, rate)
+    return torch.poisson(rate, generator)
+
+
+def binomial_draws(trials: Tensor, p: Tensor, generator: torch.Generator | None) -> Tensor:
+    if p.is_cpu and p.numel() >= _MANY and all_finite(p):
+        return _in_blocks("binomial", p.new_empty(p.shape), generator, trials.long(), p)
+    return torch.binomial(trials, p, generator)

@@ -29,6 +29,7 @@ Race = tuple[str, str, str, str, Callable[[], Any], Callable[[], Any]]
 _DTYPES = (torch.float32, torch.float64)
 _SHAPES = [
     (100, 3, 2),
+    (1000, 20, 10),
     (200_000, 1, 2),
     (100_000, 3, 1),
     (20_000, 37, 7),
@@ -66,6 +67,10 @@ def _gaussian_calls(x: np.ndarray, k: int, kind: str) -> Iterator[tuple[Any, ...
     yield "score", "scikit-learn", lambda: model(rows), lambda: peer.score_samples(x)
     yield "posterior", "scikit-learn", lambda: model.posterior(rows), lambda: peer.predict_proba(x)
     yield "predict", "scikit-learn", lambda: model.predict(rows), lambda: peer.predict(x)
+    if kind in ("full", "diag"):
+        own = ours(k, covariance_type=kind)
+        vars(own).update(vars(peer), device=None)
+        yield "estimator's predict", "scikit-learn", lambda: own.predict(x), lambda: peer.predict(x)
     yield "sample", "scikit-learn", lambda: model.sample(n), lambda: peer.sample(n)
     if kind == "diag":
         options = {"covariance_type": kind, "max_iter": 5, "tol": 0, "n_init": 1, "random_state": 0}
@@ -97,32 +102,89 @@ def gaussians(n: int, d: int, k: int) -> Iterator[Race]:
                 )
 
 
-def families(n: int) -> Iterator[Race]:
-    for name, options in _FAMILIES.items():
-        for dtype in _DTYPES:
-            model = te.Mixture(getattr(te, name)(**{"n_features": 5, **options}, dtype=dtype), 6)
-            variant = f"{options.get('covariance_type', name)} {str(dtype)[6:]}"
-            x, labels = model.sample(n), (f"{n:,} rows, K=6", variant, "torch")
-            with torch.no_grad():
-                peer = model.to_torch()
-            yield (
-                "Other families' score",
-                *labels,
-                lambda m=model, x=x: m(x),
-                lambda p=peer, x=x: p.log_prob(x),
-            )
-            yield (
-                "Other families' sample",
-                *labels,
-                lambda m=model: m.sample(n),
-                lambda p=peer: p.sample((n,)),
-            )
-            yield (
-                "Other families' backward",
-                *labels,
-                _backward(lambda m=model, x=x: m(x)),
-                _backward(lambda m=model, x=x: m.to_torch().log_prob(x)),
-            )
+def _beside_torch(title: str, size: str, variant: str, model: te.Model, n: int) -> Iterator[Race]:
+    x, labels, peer = model.sample(n), (size, variant, "torch"), model.to_torch()
+    yield f"{title} score", *labels, lambda: model(x), lambda: peer.log_prob(x)
+    yield f"{title} sample", *labels, lambda: model.sample(n), lambda: peer.sample((n,))
+    yield (
+        f"{title} backward",
+        *labels,
+        _backward(lambda: model(x)),
+        _backward(lambda: model.to_torch().log_prob(x)),
+    )
+
+
+def families(n: int, k: int | None) -> Iterator[Race]:
+    """In a mixture, or with no `k` alone."""
+    normals = {kind: {"n_features": 16, "covariance_type": kind} for kind in ("full", "diag")}
+    named = [*_FAMILIES.items(), *(("Normal", own) for own in normals.values() if not k)]
+    for (name, options), dtype in itertools.product(named, _DTYPES):
+        family = getattr(te, name)(**{"n_features": 5, **options}, dtype=dtype)
+        yield from _beside_torch(
+            "Other families'" if k else "A lone family's",
+            f"{n:,} rows" + f", K={k}" * bool(k),
+            f"{options.get('covariance_type', name)} {str(dtype)[6:]}",
+            te.Mixture(family, k) if k else family,
+            n,
+        )
+
+
+def embeddings(n: int, d: int, k: int) -> Iterator[Race]:
+    """Wide rows, and the gradient by them of a loss on the posterior."""
+    for kind, dtype in itertools.product(("diag", "tied", "low_rank"), _DTYPES):
+        model = te.GaussianMixture(k, d, kind, rank=8 if kind == "low_rank" else None, dtype=dtype)
+        size, variant = f"{n:,} x {d}, K={k}", f"{kind} {str(dtype)[6:]}"
+        # torch's sampler would hold a matrix for each row and component.
+        races = _beside_torch("Embeddings'", size, variant, model, n)
+        yield from (race for race in races if not race[0].endswith("sample"))
+
+        def theirs(x: torch.Tensor, model: te.Model = model) -> torch.Tensor:
+            peer = model.to_torch()
+            scores = peer.component_distribution.log_prob(x[:, None])
+            return (scores + peer.mixture_distribution.logits).softmax(-1)
+
+        x = model.sample(n).requires_grad_()
+        sides = (_backward(lambda f=f, x=x: f(x).square()) for f in (model.posterior, theirs))
+        yield "Embeddings' posterior backward", size, variant, "torch", *sides
+
+
+def tables(n: int, k: int) -> Iterator[Race]:
+    for dtype in _DTYPES:
+        parts = [te.Normal(n_features=8, covariance_type="diag"), te.Bernoulli(n_features=8)]
+        parts += [te.Categorical(n_features=4, n_categories=5), te.Poisson(n_features=4)]
+        model = te.Mixture(te.Product(parts), k, dtype=dtype)
+        x, labels = model.sample(n), (f"{n:,} x 24, K={k}", str(dtype)[6:], "torch")
+
+        def theirs(model: te.Mixture = model, x: torch.Tensor = x) -> torch.Tensor:
+            pairs = zip(model.components.parts, x[:, None].split([8, 8, 4, 4], -1))
+            return sum((p.to_torch().log_prob(own) for p, own in pairs), model.logits).logsumexp(-1)
+
+        sides = functools.partial(model, x), theirs
+        yield "A mixed table's score", *labels, *sides
+        yield "A mixed table's backward", *labels, *map(_backward, sides)
+
+
+def decoders(n: int, d: int) -> Iterator[Race]:
+    """Each row has its own values, from networks that both sides run."""
+    given = torch.randn(n, 32)
+    a, b = (nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, d)) for _ in range(2))
+    pairs = {
+        te.Bernoulli(logits=a): lambda: distributions.Bernoulli(logits=a(given)),
+        te.Poisson(log_rate=a): lambda: distributions.Poisson(a(given).exp()),
+        te.Normal(mean=a, log_scale=b, covariance_type="diag"): lambda: distributions.Normal(
+            a(given), b(given).exp()
+        ),
+    }
+    for model, peer in pairs.items():
+        x = model.sample(given=given)
+        yield (
+            "A decoder's backward",
+            f"{n:,} x {d}",
+            f"{type(model).__name__} float32",
+            "torch",
+            _backward(functools.partial(model, x, given=given)),
+            _backward(lambda peer=peer, x=x: peer().log_prob(x).sum(-1)),
+        )
 
 
 def chains(b: int, t: int, d: int, k: int) -> Iterator[Race]:
@@ -217,7 +279,10 @@ def processes() -> Iterator[Race]:
 
 PARTS = [
     *((gaussians, *shape) for shape in _SHAPES),
-    *((families, n) for n in (100, 50_000)),
+    *((families, *size) for size in [(100, 6), (50_000, 6), (200_000, None)]),
+    (embeddings, 1000, 384, 20),
+    (tables, 100_000, 8),
+    (decoders, 256, 784),
     *(
         (chains, *shape)
         for shape in [(1, 100, 1, 2), (1, 50_000, 37, 3), (5000, 7, 3, 5), (2, 500, 3, 300)]

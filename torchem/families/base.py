@@ -114,15 +114,15 @@ class Family(Model):
 
     def raws_at(self, index: Tensor, given: Tensor | None, *only: str) -> dict[str, Tensor]:
         """`raws` of the listed models of the flattened batch, `(n, *event)`."""
+        return self.pick(self.raws(given, *only), index)
+
+    def pick(self, raws: dict[str, Tensor], index: Tensor) -> dict[str, Tensor]:
         axis, picked = len(self.batch_shape), {}
-        for name, raw in self.raws(given, *only).items():
+        for name, raw in raws.items():
             n, *event = raw.shape[axis:]
             flat = raw.expand(*self.batch_shape, n, *event).reshape(-1, *event)
             places = index * n + torch.arange(n, device=index.device) if n > 1 else index
-            alone = len(flat) == 1
-            picked[name] = (
-                flat.expand(len(index), *event) if alone else flat.index_select(0, places)
-            )
+            picked[name] = flat.index_select(0, places)
         return picked
 
     def user_value(self, name: str) -> Tensor:

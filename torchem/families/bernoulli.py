@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 from typing_extensions import Unpack
 
 from ..data import Rows
-from ..draws import draw_like
+from ..draws import binomial_draws, draw_like
 from ..hooks import Seen
 from ..numerics import all_finite
 from ..parameters import (
@@ -110,8 +110,11 @@ class Bernoulli(ExponentialFamily):
         upper, lower = beta_tails(x + 1, left.clamp_min(1), probs.clamp(-700, 700))
         return lower.where(left > 0, 0.0), upper.where(left > 0, -torch.inf)
 
-    def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
-        return draw_like("uniform", probs, generator).lt_(probs.sigmoid())
+    def for_draws(self, probs: Tensor) -> dict[str, Tensor]:
+        return {"p": probs.sigmoid()}
+
+    def simulate(self, generator: torch.Generator | None, p: Tensor) -> Tensor:
+        return draw_like("uniform", p, generator).lt_(p)
 
 
 class Binomial(Bernoulli):
@@ -149,10 +152,8 @@ class Binomial(Bernoulli):
         n = self.trials(x) + x.new_zeros(1)
         return log_factorial(n) - log_factorial(x) - log_factorial(n - x)
 
-    def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
-        return torch.binomial(
-            self.trials(probs) + torch.zeros_like(probs), probs.sigmoid(), generator
-        )
+    def simulate(self, generator: torch.Generator | None, p: Tensor) -> Tensor:
+        return binomial_draws(self.trials(p) + torch.zeros_like(p), p, generator)
 
     def torch_arguments(self, probs: Tensor) -> dict[str, Any]:
         return {"total_count": self.trials(probs), "probs": probs.sigmoid()}
@@ -231,12 +232,16 @@ class Multinomial(ExponentialFamily):
     def pseudo_statistics(self, counts: Tensor, rate: Any) -> tuple[Tensor, list[Tensor]]:
         return counts.sum(-1, True), [counts]
 
-    def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
+    def for_draws(self, probs: Tensor) -> dict[str, Tensor]:
         shares = probs.softmax(-1)
-        of_rest = (shares / shares.flip(-1).cumsum(-1).flip(-1)).nan_to_num(0.0).clamp_max(1)
-        draws, left = torch.empty_like(shares), torch.full_like(shares[:, 0], self.total_count)
+        return {
+            "of_rest": (shares / shares.flip(-1).cumsum(-1).flip(-1)).nan_to_num(0.0).clamp_max(1)
+        }
+
+    def simulate(self, generator: torch.Generator | None, of_rest: Tensor) -> Tensor:
+        draws, left = torch.empty_like(of_rest), torch.full_like(of_rest[:, 0], self.total_count)
         for column in range(self.n_features):
-            draws[:, column] = torch.binomial(left, of_rest[:, column], generator)
+            draws[:, column] = binomial_draws(left, of_rest[:, column], generator)
             left = left - draws[:, column]
         return draws
 

@@ -8,7 +8,7 @@ from torch import Tensor, distributions
 
 from ..data import Rows
 from ..hooks import Collect, Request, Start
-from ..kernels import KERNEL_CHUNKS, Fused, select_host
+from ..kernels import KERNEL_CHUNKS, Fused, chunk_size, select_host
 from ..numerics import all_hold, holds_at_ends
 from ..parameters import Slot
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
@@ -74,8 +74,12 @@ class Columnwise(Family):
         """The mean of each entry."""
         raise self._lacks("its mean")
 
+    def for_draws(self, **raws: Tensor) -> dict[str, Tensor]:
+        """What `simulate` takes, worked out for each model and not for each draw."""
+        return raws
+
     def simulate(self, generator: torch.Generator | None, **raws: Tensor) -> Tensor:
-        """One draw for each row of the raw values."""
+        """One draw for each row of the values."""
         raise self._lacks("draw()")
 
     def integrates(self, rows: Rows) -> bool:
@@ -211,7 +215,14 @@ class Columnwise(Family):
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
-        return self.simulate(generator, **self.raws_at(index, given))
+        values, size = self.for_draws(**self.raws(given)), chunk_size(index, self.n_features / 2)
+        if self.conditional or size >= len(index):
+            return self.simulate(generator, **self.pick(values, index))
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        draws = index.new_empty(len(index), self.n_features, dtype=dtype)
+        for own, out in zip(index.split(size), draws.split(size)):
+            out.copy_(self.simulate(generator, **self.pick(values, own)))
+        return draws
 
     def positive(self, draws: Tensor) -> Tensor:
         """Draws that stay positive and finite in the model's dtype."""

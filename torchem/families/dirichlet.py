@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from ..draws import log_gamma_draws
 from ..hooks import Seen
-from ..numerics import finite, may_hold
+from ..numerics import finite, holds_at_ends, may_hold
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, OfDirichlet, Positive, Slot
 from ..special import beta_tails, inverse_digamma
 from .arguments import Argument, Common, Reading
@@ -65,7 +65,8 @@ class Dirichlet(ExponentialFamily):
         return x > 0
 
     def supports(self, x: Tensor) -> Tensor:
-        return (x.amin(-1, True) > 0) & ((x.sum(-1, True) - 1).abs() <= 0.011)
+        whole = (x.sum(-1, True) - 1).abs() <= 0.011
+        return whole if holds_at_ends(self.supports_entries, x) else whole & (x > 0).all(-1, True)
 
     def terms(self, x: Tensor) -> list[Tensor]:
         return [(x / x.sum(-1, True)).log_()]  # rounded proportions are put back on the simplex

@@ -91,7 +91,10 @@ class Laplace(Columnwise):
         self.update(start.request, count, loc=mean)
         self.maximize(self.gather(start, share, start.data), start.request)
 
-    def simulate(self, generator: torch.Generator | None, loc: Tensor, scale: Tensor) -> Tensor:
+    def for_draws(self, loc: Tensor, scale: Tensor) -> dict[str, Tensor]:
+        return {"loc": loc, "width": scale.exp()}
+
+    def simulate(self, generator: torch.Generator | None, loc: Tensor, width: Tensor) -> Tensor:
         signed = draw_like("uniform", loc, generator).mul_(2).sub_(1)
         waits = signed.abs().clamp_min_(torch.finfo(loc.dtype).tiny).log_().copysign_(signed)
-        return torch.addcmul(loc, scale.exp(), waits)
+        return torch.addcmul(loc, width, waits)

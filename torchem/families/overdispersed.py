@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid, softplus
 from typing_extensions import Unpack
 
 from ..data import Rows
-from ..draws import draw_like, log_gamma_draws
+from ..draws import draw_like, log_gamma_draws, poisson_draws
 from ..hooks import Request, Share, Start
 from ..kernels import KERNEL_CHUNKS, Fused, chunk_size
 from ..numerics import masked_product
@@ -84,8 +84,11 @@ class Geometric(ExponentialFamily):
         upper = (x + 1) * logsigmoid(-probs)
         return log1m_exp(upper), upper
 
-    def simulate(self, generator: torch.Generator | None, probs: Tensor) -> Tensor:
-        return (draw_like("exponential", probs, generator) / softplus(probs)).floor()
+    def for_draws(self, probs: Tensor) -> dict[str, Tensor]:
+        return {"hazard": softplus(probs)}
+
+    def simulate(self, generator: torch.Generator | None, hazard: Tensor) -> Tensor:
+        return draw_like("exponential", hazard, generator).div_(hazard).floor_()
 
     def embed(self, x: Tensor) -> Tensor:
         return x.log1p()
@@ -198,7 +201,7 @@ class NegativeBinomial(Columnwise):
         self, generator: torch.Generator | None, mean: Tensor, dispersion: Tensor
     ) -> Tensor:
         log_rate = log_gamma_draws(dispersion.exp(), generator) + mean - dispersion
-        return torch.poisson(log_rate.exp(), generator)
+        return poisson_draws(log_rate.exp(), generator)
 
     def torch_arguments(self, mean: Tensor, dispersion: Tensor) -> dict[str, Any]:
         return {"total_count": dispersion.exp(), "logits": mean - dispersion}

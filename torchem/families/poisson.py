@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from ..draws import poisson_draws
 from ..parameters import Rate
 from ..special import gamma_tails, log_factorial
 from .arguments import Argument, Common, Reading
@@ -59,8 +60,11 @@ class Poisson(ExponentialFamily):
     def tails(self, x: Tensor, rate: Tensor) -> tuple[Tensor, Tensor]:
         return gamma_tails(x + 1, rate.clamp_min(-700))[::-1]
 
-    def simulate(self, generator: torch.Generator | None, rate: Tensor) -> Tensor:
-        return torch.poisson(rate.exp(), generator)
+    def for_draws(self, rate: Tensor) -> dict[str, Tensor]:
+        return {"mean": rate.exp()}
+
+    def simulate(self, generator: torch.Generator | None, mean: Tensor) -> Tensor:
+        return poisson_draws(mean, generator)
 
     def embed(self, x: Tensor) -> Tensor:
         return x.sqrt()  # equal variance at every rate
