@@ -85,3 +85,19 @@ def test_terms_that_are_made_in_chunks(odd):
         x[8500, 7] = odd or 1.0
         expected = torch.cat([family(rows, backend="torch") for rows in x.split(1000)])
         assert_close(family(x), expected, equal_nan=True, rtol=2e-6, atol=0)
+
+
+def test_a_lone_family_is_exact_in_one_step():
+    x = te.Gamma(concentration=1e6, rate=1.0).sample(60_000)
+    for family, rows in ((te.Gamma, x), (te.Bernoulli, x.sign())):
+        models = family(), family()
+        for model, backend in zip(models, ("auto", "torch")):
+            model.m_step(model.e_step(rows, backend=backend))
+        assert_close(*(model.expectation() for model in models), rtol=0, atol=0)
+        assert_close(*(model(rows, backend="torch").sum() for model in models))
+
+
+def test_sums_beyond_float32_s_range():
+    model = te.Mixture(te.Exponential(rate=[[1e-37], [2e-37]]))
+    x = 1e37 * torch.rand(500)
+    assert_close(*(e_step(model, x, None, name) for name in ("numba", "torch")), rtol=1e-5, atol=0)

@@ -234,10 +234,10 @@ class Model(Tree):
 
     # Data in, results out.
 
-    def _prepare(self, batch: Batch, backend: str) -> Rows:
+    def _prepare(self, batch: Batch, plan: Plan) -> Rows:
         """Never narrows: float64 rows are scored in float64 by a float32 model too."""
         parameter = self._first_parameter()
-        rows = batch.on(parameter.device, Plan(backend))
+        rows = batch.on(parameter.device, plan)
         x = rows.x
         if x.is_floating_point():
             dtype = torch.promote_types(
@@ -272,13 +272,13 @@ class Model(Tree):
         batch, shape = self.intake(x if self.is_one_batch(x) else as_tensor(x), **aligned)
         if check:
             check_fields(self, batch.given, batch.labels, batch.groups)
-        return self._prepare(batch, backend), shape
+        return self._prepare(batch, Plan(backend, scoring=True)), shape
 
     def read_batch(self, batch: Any, fields: Fields = None, backend: str = "auto") -> Rows:
         """One batch in any of its forms, as `Rows`."""
         unpacked = unpack(batch, fields, self)
         check_fields(self, unpacked.given, unpacked.labels, unpacked.groups)
-        return self._prepare(unpacked, backend)
+        return self._prepare(unpacked, Plan(backend))
 
     def per_row(self, hook: Any, rows: Rows) -> Tensor:
         """A function of rows, chunk by chunk. With groups, it must be a method of the model."""

@@ -100,19 +100,14 @@ class ExponentialFamily(Columnwise):
             table, bases, start = rows.x, None, 0  # the rows serve until a chunk's terms differ
             for chunk in chunks:
                 (parts, base), place = of_chunk(chunk), slice(start, start + len(chunk))
-                if table is rows.x and (len(parts), parts[0].dtype, parts[0] is chunk) != (
-                    1,
-                    dtype,
-                    True,
-                ):
+                if table is rows.x and (len(parts) > 1 or parts[0] is not chunk):
                     table = chunk.new_empty(len(rows), sum(p.shape[1] for p in parts), dtype=dtype)
                     table[:start, : self.n_features] = rows.x[:start]
                 if table is not rows.x:
                     torch.cat(parts, 1, out=table[place])
                 if base is not None:
-                    bases = (
-                        chunk.new_zeros(len(rows), dtype=torch.float64) if bases is None else bases
-                    )
+                    if bases is None:
+                        bases = chunk.new_zeros(len(rows), dtype=torch.float64)
                     bases[place] = base
                 start = place.stop
             return table, bases
@@ -135,7 +130,9 @@ class ExponentialFamily(Columnwise):
         return count, sums.unflatten(-1, (-1, self.n_features))
 
     def backend(self, rows: Rows) -> Any:
-        if self.conditional:
+        # One model's sums are a plain product in float64, which makes its estimate exact at once.
+        lone = not self.batch_shape and rows.plan.backend == "auto" and not rows.plan.scoring
+        if self.conditional or lone:
             return None
         return select(rows.x, self.batch_shape.numel(), rows.plan)
 

@@ -36,6 +36,7 @@ class Plan:
         backend: the user's choice.
         precise: set once float32 products have failed to resolve a covariance.
         room: the bytes that `Rows.remember` may still keep.
+        scoring: no statistics will be taken.
         pools: the sums go straight to an M-step, so those of a tied covariance may be pooled.
         gaps: integrate NaN out, whether or not the model was built with `missing=True`.
     """
@@ -44,6 +45,7 @@ class Plan:
     precise: bool = False
     room: int = 256 << 20
     gaps: bool = False
+    scoring: bool = False
     pools: bool = False
 
     def __post_init__(self) -> None:

@@ -116,12 +116,8 @@ class _Kernel(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (*inputs, posterior), needed, kind = ctx.saved_tensors, ctx.needs_input_grad[3:], ctx.kind
         if torch.is_grad_enabled() or not ctx.by_kernel:
-            return (
-                None,
-                None,
-                None,
-                *_recomputed_gradients(ctx.name, kind, inputs, upstream, needed),
-            )
+            found = _recomputed_gradients(ctx.name, kind, inputs, upstream, needed)
+            return None, None, None, *found
         if posterior is not None:
             upstream = posterior * (upstream - (posterior * upstream).sum(-2, keepdim=True))
         weights = {"weight" if ctx.name == "log_sum" else "shares": upstream}

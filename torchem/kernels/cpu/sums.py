@@ -141,11 +141,21 @@ def _accumulate(
     return total, Tempered(sums, *tempered.unbind(-1)) if isinstance(scorer, Students) else sums
 
 
+def _plain_sums(
+    x: Tensor, scorer: Scorer, x_gradient: Tensor | None = None, **weights: Any
+) -> tuple[Tensor, Moments]:
+    """For the scorers that square nothing. Sums that overflow float32 are taken again."""
+    found = _accumulate(x, scorer, x.dtype, x_gradient=x_gradient, **weights)
+    if x.dtype == torch.float64 or all_finite(found[1].first):
+        return found
+    return _accumulate(x.double(), scorer, torch.float64, **weights)
+
+
 def gradients(x: Tensor, scorer: Scorer, by_x: bool, **weights: Any) -> tuple[Any, Tensor | None]:
     """The moments under `weight` or `shares`, and if wanted the weighted total's gradient by x."""
     gradient = x.new_empty(x.shape) if by_x else None
     if not isinstance(scorer, Gaussians | Students):
-        return _accumulate(x, scorer, x.dtype, x_gradient=gradient, **weights)[1], gradient
+        return _plain_sums(x, scorer, x_gradient=gradient, **weights)[1], gradient
     # Squares of deviations in extreme units would leave float32's range.
     low, high = scorer.whitener.abs().flatten(scorer.offset.ndim).amax(-1).aminmax()
     dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
@@ -188,7 +198,7 @@ def statistics(
         )
 
     if not isinstance(scorer, Gaussians | Students):
-        return run(x.dtype)
+        return _plain_sums(x, scorer, weight=weight, shares=shares, ends=ends)
     # Squares of deviations this small would underflow unnoticed.
     if x.dtype == torch.float32 and not plan.precise and scorer.whitener.max() < 1e12:
         total, moments = run(torch.float32)
