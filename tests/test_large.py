@@ -101,3 +101,57 @@ def test_sums_beyond_float32_s_range():
     model = te.Mixture(te.Exponential(rate=[[1e-37], [2e-37]]))
     x = 1e37 * torch.rand(500)
     assert_close(*(e_step(model, x, None, name) for name in ("numba", "torch")), rtol=1e-5, atol=0)
+
+
+def network(width):
+    return nn.Sequential(nn.Linear(2, 5), nn.Tanh(), nn.Linear(5, width))
+
+
+DECODERS = {
+    "bernoulli": lambda: te.Bernoulli(logits=network(7)),
+    "normal": lambda: te.Normal(mean=network(7), log_scale=network(7), covariance_type="diag"),
+    "one scale": lambda: te.Normal(mean=network(7), covariance_type="spherical"),
+    "mixture": lambda: te.Mixture(te.Normal(mean=network(7), covariance_type="tied_diag"), 3),
+}
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_s_scores_and_two_derivatives(name):
+    model, given, found = DECODERS[name](), torch.randn(37, 2), []
+    x, upstream = model.sample(given=given).requires_grad_(name != "bernoulli"), torch.randn(37)
+    inputs = [*model.parameters(), *[x] * x.requires_grad]
+    for backend in ("numba", "torch"):
+        scores = model(x, given=given, backend=backend)
+        first = torch.autograd.grad(scores, inputs, upstream, retain_graph=True)
+        again = torch.autograd.grad(scores, inputs, upstream, create_graph=True)
+        second = torch.autograd.grad(sum(g.square().sum() for g in again), inputs)
+        odd = x.detach().index_put(
+            (torch.arange(3), torch.tensor(1)), torch.tensor([0.5, torch.nan, 1e30])
+        )
+        found.append([scores, *first, *second, model(odd, given=given, backend=backend)])
+    assert_close(*found, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def test_a_confident_decoder_keeps_its_small_losses():
+    logits = torch.tensor([-1e4, -50.0, -17.0, -1e-3, 0.0, 3.0, 17.0, 50.0, 1e4])[:, None]
+    model = te.Bernoulli(logits=nn.Sequential(nn.Linear(1, 1, False)))
+    nn.init.ones_(model.logits[0].weight)
+    found = model(torch.ones(9), given=logits, backend="numba")
+    assert_close(found, nn.functional.logsigmoid(logits[:, 0].double()).float(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("switch", [None, te.Mixture, te.HMM])
+def test_batch_norm_sees_the_whole_batch(switch):
+    net = nn.Sequential(nn.BatchNorm1d(2, affine=False), nn.Linear(2, 64))
+    family, given = te.Poisson(log_rate=net), torch.randn(2049, 2).sort(0).values
+    model, x = switch(family, 1) if switch else family, torch.ones(2049, 64)
+    own = (model.components if switch else model).log_rate
+    expected = torch.distributions.Poisson(
+        nn.functional.linear(
+            nn.functional.batch_norm(given, None, None, training=True),
+            own[1].weight.view(64, 2),
+            own[1].bias.view(64),
+        ).exp()
+    ).log_prob(x)
+    assert_close(model(x, given=given).sum(), expected.sum())
+    assert own[0].num_batches_tracked == 1

@@ -302,7 +302,7 @@ class Model(Tree):
     def chunks(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
         """The rows in order, in parts whose temporaries are of bounded size."""
         for rows in blocks:
-            whole = rows.groups is not None or len(rows) <= FEWEST_ROWS
+            whole = rows.groups is not None or len(rows) <= FEWEST_ROWS or self.mixes_rows
             yield from [rows] if whole else rows.chunks(self.width(rows))
 
     def pieces(self, blocks: Iterable[Rows]) -> Iterator[Rows]:

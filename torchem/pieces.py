@@ -23,7 +23,7 @@ _COPIED_CHUNKS = 32
 def _obstacles(model: Any, rows: Rows) -> tuple[bool, bool]:
     """Whether gaps, and whether labels, may stand in a kernel's way."""
     few = len(rows) < _FEWEST_ROWS or not rows.x.is_cpu
-    if few or model.sequential or rows.groups is not None or is_traced():
+    if few or model.sequential or rows.groups is not None or is_traced() or model.mixes_rows:
         return False, False
     gaps = any(f.slowed_by_gaps and (f.missing or rows.plan.gaps) for f in model.families())
     return gaps, rows.labels is not None and rows.labels.ndim == 1

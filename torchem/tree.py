@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from .hooks import Hooks
 from .parameters import Slot, as_value
@@ -94,6 +95,12 @@ class Tree(Hooks):
             for m in self.modules()
             if isinstance(m, Tree)
         )
+
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether a user's module normalises over the rows, and so must see them all at once."""
+        norms = (m for m in self.modules() if isinstance(m, _BatchNorm)) if self.conditional else ()
+        return any(norm.training or not norm.track_running_stats for norm in norms)
 
     @property
     def n_parameters(self) -> int:

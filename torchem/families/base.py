@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..data import Data, Rows
 from ..hooks import Finding, Request, Seen, Share, Start
+from ..kernels import serves_entries
 from ..model import Model
 from ..numerics import finite, weighted_total
 from ..parameters import Diagonal, Information, Predictor, Slot, probe
@@ -85,14 +86,25 @@ class Family(Model):
     def leaves(self, spread: Tensor) -> Iterator[tuple[Any, Tensor]]:
         yield self, spread
 
-    def raws(self, given: Tensor | None = None, *only: str) -> dict[str, Tensor]:
+    def raws(
+        self, given: Tensor | None = None, *only: str, dtype: torch.dtype = torch.float64
+    ) -> dict[str, Tensor]:
         """Each slot's raw values for each row, `(*batch, n, *event)`, or with 1 in place of n."""
         axis = len(self.batch_shape)
         return {
-            name: slot(given) if isinstance(slot, Predictor) else slot.read().unsqueeze(axis)
+            name: slot(given, dtype)
+            if isinstance(slot, Predictor)
+            else slot.read().type(dtype).unsqueeze(axis)
             for name, slot in self.slots.items()
             if name in only or not only
         }
+
+    def suits_entries(self, rows: Rows) -> bool:
+        """Whether float32 networks give the raw values, and `entry_scores` would serve the rows."""
+        if not self.conditional or self.missing or rows.plan.gaps or self.dtype != torch.float32:
+            return False
+        networks = all(one.returns_raw and not one.linear for one in self.predictors().values())
+        return networks and serves_entries(rows.x, self.batch_shape.numel(), rows.plan)
 
     def constants(self) -> dict[str, Tensor]:
         """`raws` without the axis of the rows, for a family that takes no covariates."""

@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 from ..data import Rows
 from ..draws import binomial_draws, draw_like
 from ..hooks import Seen
+from ..kernels import ENTRY_CHUNKS, entry_scores
 from ..numerics import all_finite
 from ..parameters import (
     LONGEST_LOG_STEP,
@@ -62,8 +63,20 @@ class Bernoulli(ExponentialFamily):
     def log_pdf(self, x: Tensor, probs: Tensor) -> Tensor:
         return logsigmoid((2 * x - 1) * probs)
 
+    def _decodes(self, rows: Rows) -> bool:
+        return self.suits_entries(rows) and not rows.x.requires_grad
+
+    def plain_width(self, rows: Rows) -> float:
+        return super().plain_width(rows) / (ENTRY_CHUNKS if self._decodes(rows) else 1)
+
     def plain_density(self, rows: Rows) -> Tensor:
         """With logits for each row, only the outcome that happened needs its logarithm."""
+
+        def exact(x: Tensor, logits: Tensor) -> Tensor:
+            return self.summed(self.screen(x.double(), False), {"probs": logits.double()})
+
+        if self._decodes(rows):
+            return entry_scores(exact, rows.x, self.raws(rows.given, dtype=torch.float32)["probs"])
         return (
             Columnwise.plain_density(self, rows)
             if self.conditional
@@ -127,7 +140,8 @@ class Binomial(Bernoulli):
     """
 
     support, torch_class = "counts from 0 to total_count", torch.distributions.Binomial
-    plain_density, fused_width = ExponentialFamily.plain_density, ExponentialFamily.fused_width
+    plain_density, plain_width = ExponentialFamily.plain_density, ExponentialFamily.plain_width
+    fused_width = ExponentialFamily.fused_width
 
     def __init__(
         self, *, total_count: Any, probs: Any = None, logits: Any = None, **common: Unpack[Common]

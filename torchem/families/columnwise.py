@@ -176,8 +176,11 @@ class Columnwise(Family):
         raise NotImplementedError
 
     def plain_density(self, rows: Rows) -> Tensor:
-        x, inside, verdict = self.screened(rows)
-        terms = self.log_pdf(x, **self.raws(rows.given))
+        return self.summed(self.screened(rows), self.raws(rows.given))
+
+    def summed(self, screened: Screened, raws: dict[str, Tensor]) -> Tensor:
+        x, inside, verdict = screened
+        terms = self.log_pdf(x, **raws)
         return terms.sum(-1) if verdict is None else terms.where(inside, 0.0).sum(-1) + verdict
 
     def column_sums(self, rows: Rows, shares: Tensor, *terms: Tensor) -> tuple[Tensor, ...]:

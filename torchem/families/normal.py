@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from ..data import Rows
 from ..hooks import Collect, Request
-from ..kernels import Fused, operators, select_operator, select_sampler
+from ..kernels import ENTRY_CHUNKS, Fused, entry_scores, operators, select_operator, select_sampler
 from ..numerics import invert_lower
 from ..statistics import Bordered
 from .arguments import Common, Reading
@@ -21,6 +21,10 @@ __all__ = ["Normal"]
 
 # With more columns, a matrix product for each model draws faster than the kernel.
 _MOST_COLOURED = 48
+
+
+def _score(distance: Tensor, log_det: Tensor, size: Tensor | int) -> Tensor:
+    return -0.5 * (distance + (log_det + size * math.log(2 * math.pi)))
 
 
 class Normal(Elliptical):
@@ -76,6 +80,12 @@ class Normal(Elliptical):
             return None
         return operators.log_sum(backend, rows.x, *self.gaussians(log_weights()))
 
+    def _decodes(self, rows: Rows) -> bool:
+        return self.suits_entries(rows) and not (self.structure.full or self.structure.rank)
+
+    def width(self, rows: Rows) -> float:
+        return super().width(rows) / (ENTRY_CHUNKS if self._decodes(rows) else 1)
+
     def fused_width(self, rows: Rows) -> float:
         return 0
 
@@ -85,10 +95,15 @@ class Normal(Elliptical):
                 rows, shares, shares
             )
         distance, log_det, size, collect = self.measure(rows)
-        scores = -0.5 * (distance + (log_det + size * math.log(2 * math.pi)))
-        return scores, lambda shares: collect(shares, shares)
+        return _score(distance, log_det, size), lambda shares: collect(shares, shares)
 
     def log_density(self, rows: Rows) -> Tensor:
+        def exact(x: Tensor, mean: Tensor, raw: Tensor) -> Tensor:
+            survey = self.structure.survey(raw.double(), (x.double() - mean).mT, None)
+            return _score(survey.distance, survey.log_det, self.n_features)
+
+        if self._decodes(rows):
+            return entry_scores(exact, rows.x, *self.raws(rows.given, dtype=torch.float32).values())
         return self.examine(rows)[0]
 
     def statistics(self, rows: Rows, shares: Tensor) -> Any:

@@ -3,6 +3,7 @@
 from . import chains, operators, plain
 from .chunks import FEWEST_ROWS, KERNEL_CHUNKS, chunk_size
 from .dispatch import Plan, is_traced, select, select_host, select_operator, select_sampler
+from .entries import ENTRY_CHUNKS, entry_scores, serves_entries
 from .fused import Fused, FusedLinear
 from .heads import head_scores
 from .products import times_rows
@@ -11,6 +12,7 @@ from .summed import FusedSum
 from .threads import over_rows
 
 __all__ = [
+    "ENTRY_CHUNKS",
     "FEWEST_ROWS",
     "KERNEL_CHUNKS",
     "Fused",
@@ -26,6 +28,7 @@ __all__ = [
     "Tempered",
     "chains",
     "chunk_size",
+    "entry_scores",
     "head_scores",
     "is_traced",
     "operators",
@@ -35,5 +38,6 @@ __all__ = [
     "select_host",
     "select_operator",
     "select_sampler",
+    "serves_entries",
     "times_rows",
 ]

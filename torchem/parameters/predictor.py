@@ -160,10 +160,10 @@ class Predictor(nn.Module):
         )
         return flat.unflatten(0, intercept.shape)
 
-    def forward(self, given: Tensor | None) -> Tensor:
-        """The raw values in float64, `(*batch, n, *event)`; n is 1 with no covariates."""
+    def forward(self, given: Tensor | None, precision: torch.dtype = torch.float64) -> Tensor:
+        """The raw values, `(*batch, n, *event)`; n is 1 with no covariates."""
         if self.linear:
-            return self.outputs(given).double().mT.unflatten(-1, self.event_shape)
+            return self.outputs(given).type(precision).mT.unflatten(-1, self.event_shape)
         batch, dtype = self.batch_shape, next(self.module.parameters()).dtype
         arguments = (self.inputs(given, dtype),) if self.conditional and given is not None else ()
         if batch:
@@ -178,7 +178,9 @@ class Predictor(nn.Module):
                 f"The module for {self.keyword} returned {tuple(output.shape[bool(batch) :])} "
                 f"for {n} row(s), but each needs {size} number(s). Set n_features to match it."
             )
-        output = output.double().reshape(*batch, n, -1 if n else size).expand(*batch, n, size)
+        output = (
+            output.type(precision).reshape(*batch, n, -1 if n else size).expand(*batch, n, size)
+        )
         output = output.unflatten(-1, self.event_shape)
         return output if self.returns_raw else self.constraint.to_raw(output)
 

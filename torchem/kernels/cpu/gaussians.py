@@ -9,11 +9,13 @@ from typing import Any
 from .simd import (
     Pointer,
     add_to,
+    exp,
     inlined,
     inner,
     lanes,
     load,
     log,
+    magnitude,
     narrow_zero,
     store,
     total,
@@ -22,8 +24,18 @@ from .simd import (
 )
 from .tiles import STAGED_ROWS
 
-# Beyond this the score is NaN, which sends the rows to the torch path.
-_LARGEST_RATIO = 1e37
+# Beyond these the score is NaN, which sends the rows to the torch path.
+_LARGEST_RATIO, _LARGEST_LOG_SCALE = 1e37, 40.0
+
+
+@inlined
+def normal_terms(deviation: Any, log_scale: Any, zero: Any) -> tuple[Any, Any, Any]:
+    """One entry's score without its constant, and its gradients by the mean and the log scale."""
+    inverse = where_greater(
+        magnitude(log_scale), _LARGEST_LOG_SCALE, math.nan, exp(zero - log_scale)
+    )
+    z = deviation * inverse
+    return z * z * -0.5 - log_scale, z * inverse, z * z - 1.0
 
 
 @inner

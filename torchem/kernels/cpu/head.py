@@ -1,19 +1,15 @@
 """A mixture of diagonal normals whose values differ for each row."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ..threads import over_rows
+from .gaussians import normal_terms
 from .passes import Array, entry
-from .simd import WIDE_BYTES, exp, lanes, load, magnitude, pointer, store, where_greater, wide_zero
+from .simd import WIDE_BYTES, lanes, load, pointer, store, wide_zero
 from .tiles import softmax
 
 __all__ = ["row_normals"]
-
-# Beyond this the result is NaN, which sends the rows to float64.
-_LARGEST_LOG_SCALE = 40.0
 
 
 @entry()
@@ -32,16 +28,13 @@ def _row_normals(
             score = load(logits + component * stride, zero)
             for j in range(d):
                 cell = (component * d + j) * stride
-                log_scale = load(log_scales + cell, zero)
-                inverse = where_greater(
-                    magnitude(log_scale), _LARGEST_LOG_SCALE, math.nan, exp(zero - log_scale)
+                deviation = load(pointer(x) + (j * stride + row), zero) - load(means + cell, zero)
+                term, by_mean, by_scale = normal_terms(
+                    deviation, load(log_scales + cell, zero), zero
                 )
-                z = (
-                    load(pointer(x) + (j * stride + row), zero) - load(means + cell, zero)
-                ) * inverse
-                score -= z * z * 0.5 + log_scale
-                store(means + cell, z * inverse)
-                store(log_scales + cell, z * z - 1.0)
+                score += term
+                store(means + cell, by_mean)
+                store(log_scales + cell, by_scale)
             store(joint + component * width, score)
         softmax(logits, stride, k, ones, normalizer)
         softmax(joint, width, k, ones, total)
