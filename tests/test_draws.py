@@ -30,8 +30,8 @@ def test_gamma_draws_at_any_shape():
 
 def test_many_counts_in_chunks():
     rates = [0.0, 0.3, 40.0, 1e7]
-    for rate, counts in zip(rates, te.Poisson(rate=np.array(rates)).sample(70_000).T):
-        assert counts.mean() == pytest.approx(rate, abs=4 * (rate / 70_000) ** 0.5)
+    for rate, counts in zip(rates, te.Poisson(rate=np.array(rates)).sample(140_000).T):
+        assert counts.mean() == pytest.approx(rate, abs=4 * (rate / 140_000) ** 0.5)
         assert counts.var() == pytest.approx(rate, rel=0.04)
 
 

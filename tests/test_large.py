@@ -58,7 +58,7 @@ def test_rows_sorted_by_gaps_and_labels_give_the_same_results(switch, monkeypatc
     x, labels = model.sample(5000), torch.randint(-40, 4, (5000,)).clamp_min(-1)
     x[torch.rand_like(x) < 0.03] = torch.nan
     weight, found = torch.rand(5000 if switch is te.Mixture else 1), []
-    monkeypatch.setattr(pieces, "_COPIED_CHUNKS", 0.1)  # two blocks
+    monkeypatch.setattr(pieces, "_COPIED_CHUNKS", 0.04)  # three blocks
     for fewest in (100, 10**6):
         monkeypatch.setattr(pieces, "_FEWEST_ROWS", fewest)
         scores = model(x, labels=labels, sample_weight=weight)
@@ -81,8 +81,8 @@ def test_a_regression_s_sums_by_the_kernel(kind, k):
 @pytest.mark.parametrize("odd", [None, 0.5, torch.nan])
 def test_terms_that_are_made_in_chunks(odd):
     for family in (te.Poisson(n_features=64), te.Gamma(n_features=64)):
-        x = family.sample(9000).ceil()
-        x[8500, 7] = odd or 1.0
+        x = family.sample(17_000).ceil()
+        x[16_500, 7] = odd or 1.0
         expected = torch.cat([family(rows, backend="torch") for rows in x.split(1000)])
         assert_close(family(x), expected, equal_nan=True, rtol=2e-6, atol=0)
 

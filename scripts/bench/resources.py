@@ -73,4 +73,5 @@ def report() -> None:
     print("\n| Case | Peak beyond the data |\n| --- | --- |")
     for case in [*CASES[:-1], Case(50_000_000, 16, 32, "full", 0)]:
         (peak,) = isolated(_peak_megabytes, [(case,)], False)
-        print(f"| {case} | {peak:.0f} MB |")
+        shown = "did not finish" if isinstance(peak, Exception) else f"{peak:.0f} MB"
+        print(f"| {case} | {shown} |")

@@ -27,6 +27,7 @@ def _budget(device: torch.device) -> int:
 
 def chunk_size(x: Tensor, width: float) -> int:
     """The rows in a chunk whose temporaries hold `width` numbers a row. 0 needs no chunks."""
-    if (n := x.shape[0]) * width <= _HOST_BUDGET:
+    # A second chunk's fixed cost would outweigh what it saves.
+    if (n := x.shape[0]) * width <= 2 * _HOST_BUDGET:
         return max(n, 1)
     return max(FEWEST_ROWS, int(_budget(x.device) / width))
