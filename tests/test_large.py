@@ -155,3 +155,13 @@ def test_batch_norm_sees_the_whole_batch(switch):
     ).log_prob(x)
     assert_close(model(x, given=given).sum(), expected.sum())
     assert own[0].num_batches_tracked == 1
+
+
+def test_a_transform_for_each_column():
+    laws = torch.distributions
+    each = laws.CatTransform([laws.ExpTransform(), laws.SigmoidTransform()], -1, [1, 1])
+    model = te.Transformed(te.Normal(n_features=2), each)
+    x = model.sample(5000).clamp(0.1, 0.9)
+    for odd in (0.5, 2.0):
+        x[7, 1] = odd
+        assert_close(model(x), torch.cat([model(rows) for rows in x.split(1000)]))

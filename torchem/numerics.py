@@ -119,9 +119,11 @@ def all_hold(condition: Tensor) -> bool:
 
 
 def holds_at_ends(test: Callable[[Tensor], Tensor], x: Tensor) -> bool:
-    """Whether the least and greatest of many entries pass. For an interval's test, all then do."""
+    """Whether the least and greatest of many entries pass in each column, as intervals need."""
     many = _is_readable(x) and x.numel() >= _MANY_ENTRIES
-    return many and all_hold(test(torch.stack(x.detach().aminmax()).unsqueeze(1)))
+    return many and all_hold(
+        test(torch.stack(x.detach().aminmax()).unsqueeze(1).expand(2, x.shape[-1]))
+    )
 
 
 def all_finite(tensor: Tensor) -> bool:

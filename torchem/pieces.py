@@ -49,12 +49,10 @@ def pieces_of(model: Any, rows: Rows) -> Iterator[tuple[Rows, Place]]:
             stop = 0
             for chunk in model.chunks([own]):
                 first, stop = stop, stop + len(chunk)
-                yield (
-                    chunk,
-                    slice(start + first, start + stop)
-                    if index is None
-                    else start + index[first:stop],
-                )
+                if index is None:
+                    yield chunk, slice(start + first, start + stop)
+                else:
+                    yield chunk, start + index[first:stop]
         start += len(block)
 
 

@@ -137,12 +137,8 @@ class Bordered:
         """From the full moments of the inputs and then the outputs."""
 
         def block(own: slice) -> Moments:
-            origin, first, second = (
-                joint.origin[..., own],
-                joint.first[..., own],
-                joint.second[..., own, own],
-            )
-            return Moments(origin, joint.count, first, second)
+            origin, first = joint.origin[..., own], joint.first[..., own]
+            return Moments(origin, joint.count, first, joint.second[..., own, own])
 
         inputs, outputs = block(slice(n_inputs)), block(slice(n_inputs, None))
         outputs.second = outputs.second if full else outputs.squares

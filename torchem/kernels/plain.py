@@ -75,12 +75,8 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
         terms = scorer.f(_differences(x, mean) * whitener.unsqueeze(-1))
         return terms.sum(-2) + offset.unsqueeze(-1)
     full = whitener.ndim > mean.ndim
-    if (
-        full
-        and mean.ndim > 1
-        and whitener.shape[-3] == 1
-        and mean.shape[-2] * x.shape[1] >= _EXPAND_FROM
-    ):
+    tied = full and mean.ndim > 1 and whitener.shape[-3] == 1
+    if tied and mean.shape[-2] * x.shape[1] >= _EXPAND_FROM:
         return _tied_scores(x, mean, whitener.squeeze(-3), offset)
     if not _expands(x, offset.numel(), full):
         z = _differences(x, mean)

@@ -44,10 +44,8 @@ def nearest(x: Tensor, scorer: Scorer) -> tuple[Tensor, Tensor]:
 def normalize(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The log-sums and the softmax of `(*batch, K, n)`; NaN for a column of -inf."""
     (*batch, k, n), dtype = scores.shape, scores.dtype
-    results, width = (
-        (scores.new_empty(*batch, n), scores.new_empty(scores.shape)),
-        WIDE_BYTES // dtype.itemsize,
-    )
+    results = scores.new_empty(*batch, n), scores.new_empty(scores.shape)
+    width = WIDE_BYTES // dtype.itemsize
     arrays = flat(scores, dtype).reshape(-1, k, n), *(flat(result, dtype) for result in results)
     over_rows(
         lambda start, stop: passes.normalize(start, stop, *arrays, buffer((k + 2) * width, dtype)),

@@ -20,11 +20,8 @@ def _count_below(edges: Array, index: Array, values: Array, counts: Array, work:
     for begin in range(0, len(index), _STEP):
         rows, model = range(min(_STEP, len(index) - begin)), pointer(index) + begin
         for j in range(d):
-            size, value, count = (
-                c,
-                pointer(values) + (begin * d + j),
-                pointer(counts) + (begin * d + j),
-            )
+            size, place = c, begin * d + j
+            value, count = pointer(values) + place, pointer(counts) + place
             for row in rows:
                 low[row] = (model[row] * d + j) * c
             while size > 1:
