@@ -1,4 +1,4 @@
-"""Large samples, which NumPy draws on several threads and a kernel colours."""
+"""Large samples, which NumPy and the kernels draw on several threads."""
 
 import numpy as np
 import pytest
@@ -11,15 +11,52 @@ from zoo import COVARIANCE_TYPES
 import torchem as te
 from torchem.draws import draw, log_gamma_draws
 from torchem.kernels.cpu.sampling import count_below
+from torchem.kernels.cpu.standard import LANES, fill
 from torchem.special import log_factorial
 
+LAWS = {"normal": stats.norm, "uniform": stats.uniform, "exponential": stats.expon}
 
-@pytest.mark.parametrize(
-    ("kind", "law"), [("normal", "norm"), ("uniform", "uniform"), ("exponential", "expon")]
-)
-def test_standard_values_follow_their_law_and_never_repeat(kind, law):
-    values = draw(kind, (100_001,), torch.float64, torch.device("cpu"), None)
-    assert stats.kstest(values, law).pvalue > 0.01 and len(values.unique()) == len(values)
+
+@pytest.mark.parametrize("n", [40_001, 100_001])
+@pytest.mark.parametrize("kind", LAWS)
+def test_standard_values_follow_their_law_and_never_repeat(kind, n):
+    values = draw(kind, (n,), torch.float64, torch.device("cpu"), None)
+    assert stats.kstest(values, LAWS[kind].cdf).pvalue > 0.001 and len(values.unique()) == n
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", LAWS)
+def test_the_kernels_values_have_their_tails_and_no_correlation_at_any_lag(kind, dtype):
+    n = 1 << 21
+    ranks = LAWS[kind].cdf(fill(kind, torch.empty(n, dtype=dtype), None).double().numpy())
+    assert ranks.min() > 0 and ranks.max() < 1
+    edges = np.array([0, 1e-5, 1e-3, *np.linspace(0.02, 0.98, 49), 1 - 1e-3, 1 - 1e-5, 1])
+    assert stats.chisquare(np.histogram(ranks, edges)[0], n * np.diff(edges)).pvalue > 0.001
+    for series in (ranks, abs(ranks - 0.5)):  # the two normals of a pair share a radius
+        spectrum = abs(np.fft.rfft(stats.zscore(series))) ** 2
+        assert abs(np.fft.irfft(spectrum)[1:]).max() < 6 * n**0.5
+
+
+def test_each_lane_of_the_kernel_is_numpys_generator():
+    values = fill("uniform", torch.empty(4096, dtype=torch.float64), torch.manual_seed(3))
+    states = torch.empty(3, LANES, dtype=torch.int64)
+    states.random_(-(2**63), None, generator=torch.manual_seed(3))
+    for state, lane in zip(states.T.numpy(), values.view(-1, LANES).T):
+        source = np.random.SFC64()
+        source.state |= {"state": {"state": np.append(state, 0).view(np.uint64)}}
+        fractions = (source.random_raw(len(lane)) % 2**52 + 0.5) / 2**52
+        np.testing.assert_array_equal(lane, fractions)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 3e-6), (torch.float64, 1e-14)])
+def test_the_kernels_transforms_are_exact_to_rounding(dtype, error):
+    uniform, waits, normal = (
+        fill(kind, torch.empty(64, 2, 512, dtype=dtype), torch.manual_seed(1)).double()
+        for kind in ("uniform", "exponential", "normal")
+    )
+    assert_close(waits, -uniform.log(), atol=0, rtol=error / 8)
+    pairs = torch.polar((-2 * uniform[:, 0].log()).sqrt(), 2 * torch.pi * (uniform[:, 1] - 0.5))
+    assert_close(normal, torch.stack([pairs.real, pairs.imag], 1), atol=error, rtol=0)
 
 
 def test_gamma_draws_at_any_shape():

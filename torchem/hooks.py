@@ -121,6 +121,10 @@ class Hooks(nn.Module):
         # Keys what rows remember for this model and its copies.
         self.token = _new_token()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what `derived.keeping` holds."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state if "token" in state else {**state, "token": _new_token()})
 
@@ -270,7 +274,7 @@ class Hooks(nn.Module):
         """`width` when `fuse` serves a mixture, which then stores no scores."""
         return self.width(rows)
 
-    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         """A kernel for a mixture over the last batch axis, if one serves these rows."""
         return None
 

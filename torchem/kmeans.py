@@ -88,11 +88,11 @@ def _seed(
     # One array, because small tensors kept between large temporaries would fragment the heap.
     chosen = weights.new_empty(*batch, k, dtype=torch.long)
     chosen[..., :1] = _pick(weights, uniforms[0][..., :1])
-    closest = metric.closeness(points, at(chosen[..., :1]))
+    closest, negated = metric.closeness(points, at(chosen[..., :1])).double(), -weights
     for index in range(1, k):
-        candidates = _pick(-weights * closest[..., 0, :].clamp_max(0), uniforms[index])
-        trial = torch.maximum(metric.closeness(points, at(candidates)), closest)
-        best = (trial.double() @ weights[..., None]).argmax(-2)
+        candidates = _pick(closest[..., 0, :].clamp_max(0).mul_(negated), uniforms[index])
+        trial = metric.closeness(points, at(candidates)).double().clamp_min_(closest)
+        best = (trial @ weights[..., None]).argmax(-2)
         chosen[..., index : index + 1] = candidates.gather(-1, best)
         closest = trial.gather(-2, best[..., None].expand_as(closest))
     return at(chosen)

@@ -13,9 +13,9 @@ from .families import Normal
 from .families.columnwise import Columnwise
 from .families.covariance import LowRank
 from .families.elliptical import Elliptical
-from .kernels import head_scores, is_traced
+from .kernels import head_scores
 from .model import Model
-from .numerics import all_finite, log_sum_exp
+from .numerics import all_finite, is_traced, log_sum_exp
 from .parameters import Device, Predictor
 
 __all__ = ["MixtureHead", "MixturePrior"]

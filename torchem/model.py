@@ -24,10 +24,11 @@ from .data import (
     spaced_positions,
     unpack,
 )
+from .derived import keeping
 from .exported import Exported
 from .hooks import Request, Start
 from .kernels import FEWEST_ROWS, Plan
-from .numerics import all_finite, may_hold, weighted_total
+from .numerics import all_finite, dense, may_hold, weighted_total
 from .parameters import Slot, as_value
 from .pieces import in_order, pieces_of
 from .statistics import Statistics, add_up, completed
@@ -109,8 +110,10 @@ class Model(Tree):
         if given is not None:
             row = torch.arange(len(given), device=self.device).repeat(shape.numel())
             shape, given = shape + given.shape[:1], given[row.repeat_interleave(models)]
-        index = torch.arange(models, device=self.device).expand(shape.numel(), -1).reshape(-1)
-        draws = self.generate(index, self._generator(seed), given).to(self.dtype)
+        index = torch.arange(models, device=self.device).expand(shape.numel(), -1).contiguous()
+        draws = keeping(self, self.generate, index.view(-1), self._generator(seed), given).to(
+            self.dtype
+        )
         return draws.view(*shape, *self.batch_shape, self.n_features)
 
     def impute(self, x: Any, **aligned: Any) -> Tensor:
@@ -286,8 +289,14 @@ class Model(Tree):
             return grouped.per_row(
                 self, lambda one, own: one.per_row(getattr(one, hook.__name__), own), rows
             )
-        # The compiler fuses the temporaries away, and its sizes may vary.
-        if torch.compiler.is_compiling() or len(rows) <= FEWEST_ROWS:
+        if torch.compiler.is_compiling():  # it fuses the temporaries away, and its sizes may vary
+            return hook(rows)
+        if rows.plan.scoring:
+            return keeping(self, self._by_piece, hook, rows)
+        return self._by_piece(hook, rows)
+
+    def _by_piece(self, hook: Any, rows: Rows) -> Tensor:
+        if len(rows) <= FEWEST_ROWS:
             return hook(rows)
         return in_order(*zip(*((hook(piece), place) for piece, place in pieces_of(self, rows))))
 
@@ -296,7 +305,7 @@ class Model(Tree):
         result = result.movedim(-1, 0) if result.ndim > 1 else result
         if result.is_floating_point():
             result = result.double() if self.dtype == torch.float64 else result.float()
-        shape, result = (*row_shape, *result.shape[1:]), result.contiguous()
+        shape, result = (*row_shape, *result.shape[1:]), dense(result)
         return result if len(row_shape) == 1 else result.view(shape)
 
     def chunks(self, blocks: Iterable[Rows]) -> Iterator[Rows]:

@@ -5,14 +5,17 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 __all__ = [
     "all_finite",
     "all_hold",
+    "dense",
     "finite",
     "hides_values",
     "holds_at_ends",
     "invert_lower",
+    "is_traced",
     "log_product",
     "log_sum_exp",
     "masked_product",
@@ -23,7 +26,7 @@ __all__ = [
 
 # exp is many times slower where it underflows.
 _SMALLEST_EXPONENT = -700.0
-_MANY_ENTRIES = 1 << 13
+_MANY_ENTRIES, _NARROW = 1 << 13, 32
 
 
 def _exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -91,6 +94,14 @@ def finite(difference: Tensor) -> Tensor:
     return difference.nan_to_num(0.0, 0.0, 0.0)
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """`contiguous`. torch's special copy for a transposed matrix is slow for a narrow one."""
+    if tensor.is_contiguous() or tensor.ndim != 2 or not _is_readable(tensor):
+        return tensor.contiguous()
+    narrow = min(tensor.shape) <= _NARROW and tensor.numel() >= _MANY_ENTRIES
+    return tensor[None].contiguous()[0] if narrow else tensor.contiguous()
+
+
 def invert_lower(lower: Tensor) -> Tensor:
     """The inverse of lower triangular matrices."""
     identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
@@ -102,6 +113,11 @@ def hides_values() -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
     return torch._C._are_functorch_transforms_active()
+
+
+def is_traced() -> bool:
+    """Whether a tracer or a function transform is watching, which must see torch operations."""
+    return hides_values() or forward_ad._current_level >= 0
 
 
 def _is_readable(tensor: Tensor) -> bool:

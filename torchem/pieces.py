@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .data import Rows
-from .kernels import is_traced
+from .derived import derived
+from .numerics import is_traced
 
 __all__ = ["in_order", "pieces_of"]
 
@@ -20,13 +21,17 @@ _FEWEST_ROWS, _LEAST_ORDINARY = 4096, 0.25
 _COPIED_CHUNKS = 32
 
 
+@derived
+def _slowed_by_gaps(model: Any, integrates: bool) -> bool:
+    return any(f.slowed_by_gaps and (f.missing or integrates) for f in model.families())
+
+
 def _obstacles(model: Any, rows: Rows) -> tuple[bool, bool]:
     """Whether gaps, and whether labels, may stand in a kernel's way."""
     few = len(rows) < _FEWEST_ROWS or not rows.x.is_cpu
     if few or model.sequential or rows.groups is not None or is_traced() or model.mixes_rows:
         return False, False
-    gaps = any(f.slowed_by_gaps and (f.missing or rows.plan.gaps) for f in model.families())
-    return gaps, rows.labels is not None and rows.labels.ndim == 1
+    return _slowed_by_gaps(model, rows.plan.gaps), rows.labels is not None and rows.labels.ndim == 1
 
 
 def _sorted(rows: Rows, gaps: bool, labels: bool) -> list[tuple[Rows, Any]]:

@@ -20,6 +20,7 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from torch import Tensor
 
 from . import composites as modules
+from .data import as_tensor
 from .families.covariance import STRUCTURES
 from .fitting import Fit, FitWarning, Options, Progress
 from .fitting.driver import run
@@ -27,11 +28,13 @@ from .fitting.methods import accelerated_em
 from .fitting.online import FORGETTING
 from .fitting.problem import Problem, Step
 from .hooks import Request
+from .numerics import all_finite
 from .statistics import Moments
 
 __all__ = ["GaussianMixture", "from_sklearn", "to_sklearn"]
 
 
+_DTYPES = [np.float64, np.float32]
 _FITTED = ("weights_", "means_", "precisions_cholesky_")
 # Outside the estimators, whose attributes a prediction must not change.
 _MODULES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -64,7 +67,8 @@ def from_sklearn(estimator: Any, device: Any = None) -> modules.GaussianMixture:
 
 def _module_of(estimator: Any) -> modules.GaussianMixture:
     """`from_sklearn`, kept while the attributes stay as they are, since users may edit them."""
-    check_is_fitted(estimator)
+    if not hasattr(estimator, "means_"):  # the whole check takes as long as a small prediction
+        check_is_fitted(estimator)
     arrays = [np.asarray(getattr(estimator, name)) for name in _FITTED]
     form = estimator.covariance_type, estimator.device, *(array.dtype for array in arrays)
     kept = _MODULES.get(estimator)
@@ -176,8 +180,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     def _check(self, X: Any, reset: bool = False) -> np.ndarray:
         fewest = 2 if reset else 1
-        dtypes = [np.float64, np.float32]
-        return validate_data(self, X, dtype=dtypes, reset=reset, ensure_min_samples=fewest)
+        return validate_data(self, X, dtype=_DTYPES, reset=reset, ensure_min_samples=fewest)
 
     def _first_means(self, X: np.ndarray, weight: Any, random: np.random.RandomState) -> Any:
         """None leaves them to the engine's k-means."""
@@ -308,9 +311,18 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         return self.fit(X, y, sample_weight).predict(X)
 
+    def _is_plain(self, X: Any) -> bool:
+        """Whether `_check` would pass it on as it is, if it is finite."""
+        if type(X) is not np.ndarray or X.dtype not in _DTYPES or not X.size:
+            return False
+        width = getattr(self, "n_features_in_", None)
+        return X.shape[1:] == (width,) and not hasattr(self, "feature_names_in_")
+
     @torch.no_grad()
     def _infer(self, name: str, X: Any) -> np.ndarray:
-        return getattr(_module_of(self), name)(self._check(X)).cpu().numpy()
+        model = _module_of(self)
+        plain = self._is_plain(X) and all_finite(x := as_tensor(X))
+        return getattr(model, name)(x if plain else self._check(X)).cpu().numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         return self._infer("predict", X)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import grouped
 from ..data import Data, Rows
+from ..derived import derived
 from ..families.categorical import Choice
 from ..families.transitions import Transitions, log_stationary, occupancy
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
@@ -66,11 +67,13 @@ class Markov(Switch):
 
     # The chain.
 
+    @derived
     def log_initial(self) -> Tensor:
         if self.entry is None:
             return log_stationary(self.moves.log_probs().exp())
         return self.entry.log_probs().squeeze(-2)
 
+    @derived
     def log_transitions(self, given: Tensor | None) -> Tensor:
         """`(M, n or 1, K, K)`, for the M models of the flattened batch."""
         logs = self.moves.raws(given)["probs"].log_softmax(-1)

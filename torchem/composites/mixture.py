@@ -9,13 +9,14 @@ from torch import Tensor, distributions
 
 from .. import grouped
 from ..data import Data, Rows
+from ..derived import derived
 from ..families import Normal
 from ..families.arguments import Shape
 from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
-from ..kernels import Fused, is_traced, select_host
+from ..kernels import Fused, select_host
 from ..model import Model
-from ..numerics import all_finite, finite, log_sum_exp, normalize, weighted_total
+from ..numerics import all_finite, finite, is_traced, log_sum_exp, normalize, weighted_total
 from ..parameters import Device, Information, Slot
 from ..statistics import add_up
 from .labels import log_evidence
@@ -121,6 +122,7 @@ class Mixture(Switch):
 
     # Densities.
 
+    @derived
     def log_weights(self) -> Tensor:
         return self.mixing.log_probs().squeeze(-2)
 

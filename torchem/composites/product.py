@@ -71,11 +71,9 @@ class Product(Composite):
             and all(part.fuses(self.glance(i, rows)) for i, part in self._indexed())
         )
 
-    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
-        zeros = torch.zeros_like(log_weights)
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         parts: list[Any] = [
-            part.fuse(self.view(i, rows), zeros if i else log_weights)
-            for i, part in self._indexed()
+            part.fuse(self.view(i, rows), None if i else log_weights) for i, part in self._indexed()
         ]
         return None if any(part is None for part in parts) else FusedSum(parts)
 

@@ -81,7 +81,7 @@ class Transformed(Composite):
         if self._by_column:
             # A bijection of one column is monotone, so its range is an interval.
             if (finite := all_finite(y)) and holds_at_ends(self._in_range, x):
-                return x.new_ones((), dtype=torch.bool).expand(x.shape), x, y
+                return x.new_ones(1, 1, dtype=torch.bool), x, y
             inside = self._in_range(x) if finite else self._in_range(x) & y.isfinite()
         else:
             inside = (self.transform.codomain.check(x) & y.isfinite().all(-1)).unsqueeze(-1)
@@ -105,7 +105,8 @@ class Transformed(Composite):
 
         def compute() -> tuple[Rows, Tensor]:
             inside, x, y = self._split(rows.x)
-            terms = self.transform.log_abs_det_jacobian(y, x).view_as(inside)
+            terms = self.transform.log_abs_det_jacobian(y, x)
+            terms = terms if self._by_column else terms.unsqueeze(-1)
             terms = 0 * terms if self.discrete else terms
             if not all_hold(inside):
                 absent = self._absent(rows.x)
@@ -128,7 +129,7 @@ class Transformed(Composite):
         alike = self.base.is_leaf and self.base.n_features == self.n_features
         return alike and rows.x.is_cpu and self.base.fuses(rows)
 
-    def fuse(self, rows: Rows, log_weights: Tensor) -> Fused | None:
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         own, log_jacobian = self._inverted(rows)
         if (fused := self.base.fuse(own, log_weights)) is not None:
             base, unpack = fused.base, fused.unpack

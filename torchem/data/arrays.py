@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..numerics import dense
+
 __all__ = ["Array", "as_aligned", "as_array", "as_rows", "as_tensor", "to_tensor"]
 
 Array = Tensor | np.ndarray
@@ -45,12 +47,13 @@ def to_tensor(array: Array) -> Tensor:
     kind, size = array.dtype.kind, array.dtype.itemsize
     # torch has little arithmetic for the wide unsigned types, and no long double.
     dtype = np.float64 if size > 8 or (kind == "u" and size > 1) else array.dtype.newbyteorder("=")
-    array = np.require(array, dtype, ["C", "A"])
+    by_column = array.ndim == 2 and array.flags.f_contiguous  # as in a DataFrame
+    array = np.require(array, dtype, ["F" if by_column else "C", "A"])
     if not array.flags.writeable:  # torch has no read-only tensors, but data is never written to
         interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
     # NumPy calls an axis of size one contiguous whatever its stride.
-    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+    return dense(torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array))
 
 
 def as_tensor(value: Any, name: str = "x") -> Tensor:

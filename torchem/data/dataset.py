@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Plan
+from ..numerics import dense
 from ..ranks import Ranks
 from .arrays import Array, to_tensor
 from .batches import Batch
@@ -93,7 +94,7 @@ class Dataset(Data):
 
     def _convert(self, piece: Batch, dtype: torch.dtype) -> Rows:
         rows = piece.on(self.device, self.plan)
-        return rows.but(x=rows.x.to(dtype).contiguous())
+        return rows.but(x=dense(rows.x).to(dtype))
 
     def take(self, positions: Tensor, seen: int = 0) -> Rows:
         rows = super().take(positions, self._before)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..data import Data, Rows
+from ..derived import derived
+from ..draws import rows_at
 from ..hooks import Finding, Request, Seen, Share, Start
 from ..kernels import serves_entries
 from ..model import Model
@@ -67,6 +69,11 @@ class Family(Model):
 
     def predictors(self) -> dict[str, Predictor]:
         return {name: slot for name, slot in self.slots.items() if isinstance(slot, Predictor)}
+
+    @property
+    @derived
+    def has_modules(self) -> bool:
+        return bool(self.predictors())
 
     def named_slots(self) -> dict[str, Slot]:
         named: dict[str, Slot] = {}
@@ -134,7 +141,8 @@ class Family(Model):
             n, *event = raw.shape[axis:]
             flat = raw.expand(*self.batch_shape, n, *event).reshape(-1, *event)
             places = index * n + torch.arange(n, device=index.device) if n > 1 else index
-            picked[name] = flat.index_select(0, places)
+            own = rows_at(flat, places)
+            picked[name] = own.clone() if len(flat) == 1 else own  # a subclass may write to it
         return picked
 
     def user_value(self, name: str) -> Tensor:
@@ -227,15 +235,14 @@ class Family(Model):
 
     # The start.
 
-    def gather(self, start: Start, share: Share, blocks: Any) -> Any:
-        """`statistics` added over rows."""
-        return blocks.ranks.total(
-            add_up(
-                self.statistics(start.view(rows), share(rows))
-                for block in blocks
-                for rows in block.chunks(max(1, self.width(start.view(block))))
-            )
+    def gather(self, start: Start, share: Share, blocks: Any, sums: Any = None) -> Any:
+        """`statistics`, or other `sums`, added over the data or over a list of rows."""
+        total = add_up(
+            (sums or self.statistics)(start.view(rows), share(rows))
+            for block in blocks
+            for rows in block.chunks(max(1, self.width(start.view(block))))
         )
+        return blocks.ranks.total(total) if isinstance(blocks, Data) else total
 
     def initialize(self, start: Start, share: Share) -> None:
         if not any(slot in start.request.slots for slot in self.find()):

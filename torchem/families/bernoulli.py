@@ -23,7 +23,7 @@ from ..parameters import (
 )
 from ..special import beta_tails, log_factorial
 from .arguments import Argument, Common, Reading, resolve_size
-from .columnwise import Columnwise, is_count
+from .columnwise import Columnwise, are_counts, is_count
 from .exponential import ExponentialFamily
 
 __all__ = ["Bernoulli", "Binomial", "Multinomial"]
@@ -207,11 +207,12 @@ class Multinomial(ExponentialFamily):
         return is_count(x)
 
     def supports(self, x: Tensor) -> Tensor:
+        if are_counts(x):
+            return x.new_ones(len(x), 1, dtype=torch.bool)
         return is_count(x).all(-1, keepdim=True)
 
     def log_base(self, x: Tensor) -> Tensor:
-        x = x.double()
-        return log_factorial(x.sum(-1, True)) - log_factorial(x).sum(-1, True)
+        return log_factorial(x.sum(-1, True, dtype=torch.float64)) - log_factorial(x).sum(-1, True)
 
     def natural(self, probs: Tensor) -> tuple[list[Tensor], Tensor]:
         return [probs.log_softmax(-1)], torch.zeros_like(probs[..., :1])

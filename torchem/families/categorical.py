@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..data import Rows
-from ..draws import draw
+from ..derived import derived
+from ..draws import steps_of, table_draws
 from ..hooks import Request, Seen
-from ..kernels import Fused, select_sampler
+from ..kernels import Fused
 from ..parameters import LONGEST_LOG_STEP, Information, OfLogits, Placement, Simplex, Slot
 from ..priors import Conjugate, Prior
 from .arguments import Argument, Common, Reading, resolve_size
@@ -21,8 +22,6 @@ __all__ = ["Categorical", "Choice"]
 
 # More categories than this are embedded as random signs, not one-hot.
 _EMBEDDING_SIZE = 16
-# Up to this many columns are looked up one by one.
-_FEW_COLUMNS = 4
 
 
 class Categorical(Columnwise):
@@ -65,6 +64,7 @@ class Categorical(Columnwise):
             return slot.module
         return self.probs.log() if self.predictors() else self.log_probs().to(self.dtype)
 
+    @derived
     def log_probs(self) -> Tensor:
         return self.constants()["probs"].log_softmax(-1)
 
@@ -104,19 +104,19 @@ class Categorical(Columnwise):
             else k * self.n_features / 16
         )
 
+    @derived
+    def _flat_table(self, given: Tensor | None) -> Tensor:
+        """Each column's log-probabilities side by side, and then 0 for a gap."""
+        return nn.functional.pad(self.raws(given)["probs"].log_softmax(-1).flatten(-2), (0, 1))
+
     def plain_density(self, rows: Rows) -> Tensor:
         cells, verdict = self._cells(rows)
-        table = nn.functional.pad(
-            self.raws(rows.given)["probs"].log_softmax(-1).flatten(-2), (0, 1)
-        )
+        table = self._flat_table(rows.given)
         if self.conditional:
             return table.gather(-1, cells.expand(*self.batch_shape, -1, -1)).sum(-1) + verdict
-        columns = (
-            table.squeeze(-2).gather(-1, own.expand(*self.batch_shape, -1)) for own in cells.T
-        )
-        if self.n_features <= _FEW_COLUMNS:
-            return sum(columns, verdict)
-        return table.squeeze(-2)[..., cells].sum(-1) + verdict
+        by_column = cells.T.reshape(-1).expand(*self.batch_shape, -1)
+        terms = table.squeeze(-2).gather(-1, by_column)
+        return terms.unflatten(-1, (self.n_features, len(rows))).sum(-2) + verdict
 
     def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         counts = shares.new_zeros(*self.batch_shape, self.n_features * self.n_categories + 1)
@@ -160,29 +160,19 @@ class Categorical(Columnwise):
         lower, upper = (p * reached).sum(-1), (p * ~reached).sum(-1)
         return tuple(t.clamp_min(1e-300).log().where(t > 0, -torch.inf) for t in (lower, upper))  # type: ignore[return-value]
 
+    @derived
+    def _steps(self, index: Tensor | None, given: Tensor | None) -> Tensor:
+        """The distribution functions of every model, or of each row's."""
+        raws = self.constants() if index is None else self.raws_at(index, given)
+        return steps_of(raws["probs"].softmax(-1).reshape(-1, self.n_features, self.n_categories))
+
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
-        if self.conditional:
-            table = self.raws_at(index, given)["probs"]
-            index = torch.arange(len(index), device=index.device)
-        else:
-            table = self.constants()["probs"]
-        if self.n_categories == 1:
-            return index.new_zeros(index.shape[0], self.n_features)
-        steps = table.softmax(-1).cumsum(-1).reshape(-1, self.n_features, self.n_categories)
-        steps = steps / steps[..., -1:]
-        shape = index.shape[0], self.n_features
-        uniform = draw("uniform", shape, steps.dtype, index.device, generator)
-        if sampler := select_sampler(uniform):
-            return sampler.count_below(steps, index, uniform)
-        if steps.numel() == self.n_categories:
-            return torch.searchsorted(steps.view(-1), uniform, right=True)
-        # One sorted sequence of every line's steps: unlike multinomial, any size works.
-        lines = torch.arange(steps.shape[:2].numel(), device=index.device).view(steps.shape[:2])
-        steps, line = (steps + 2 * lines.unsqueeze(-1)).flatten(), lines[index]
-        target = torch.minimum(uniform + 2 * line, (2 * line + 1).double().nextafter(uniform * 0))
-        return torch.searchsorted(steps, target, right=True) - line * self.n_categories
+        if not self.conditional:
+            return table_draws(self._steps(None, None), index, generator)
+        every = torch.arange(len(index), device=index.device)
+        return table_draws(self._steps(index, given), every, generator)
 
     def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
         probs = average(self.raws(rows.given)["probs"].softmax(-1).flatten(-2), shares, axes)
@@ -220,6 +210,7 @@ class Choice(Categorical):
         Family.__init__(self, 1, batch, probs=argument.build(batch, (1, k), placement))
         self.n_categories = k
 
+    @derived
     def log_weights(self, given: Tensor | None) -> Tensor:
         """`(*batch, k, n)`, or with 1 in place of n."""
         slot = self.slots["probs"]

@@ -1,5 +1,6 @@
 """Families that are written one entry at a time, with parameters that broadcast."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,27 +8,29 @@ import torch
 from torch import Tensor, distributions
 
 from ..data import Rows
+from ..derived import derived
 from ..hooks import Collect, Request, Start
 from ..kernels import KERNEL_CHUNKS, Fused, chunk_size, select_host
-from ..numerics import all_hold, holds_at_ends
+from ..numerics import all_hold, dense, holds_at_ends
 from ..parameters import Slot
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family, average
 
-__all__ = ["Columnwise", "Screened", "is_count"]
+__all__ = ["Columnwise", "Screened", "are_counts", "is_count"]
 
 
 def is_count(x: Tensor) -> Tensor:
     return x.frac().abs_().sub_(x.clamp_max(0)).logical_not()
 
 
+def are_counts(x: Tensor, within: Callable[[Tensor], Tensor] = is_count) -> bool:
+    """A quick test for many entries, of an interval's whole numbers. False for few."""
+    return holds_at_ends(within, x) and not any(x.frac().aminmax())
+
+
 def _by_column(x: Tensor) -> Tensor:
-    """In float64. With the rows innermost, formulas vectorise however few the columns are."""
-    return (
-        x.T.to(torch.float64, memory_format=torch.contiguous_format).T
-        if x.shape[1] < 16
-        else x.double()
-    )
+    """With the rows innermost, formulas vectorise however few the columns are."""
+    return dense(x.T).T if x.shape[1] < 16 else x
 
 
 class Screened(NamedTuple):
@@ -90,9 +93,9 @@ class Columnwise(Family):
 
     def _supports_all(self, x: Tensor) -> bool:
         """A quick test for many entries, where the support is an interval or its whole numbers."""
-        if self.joint or self.branches or not holds_at_ends(self.supports, x):
+        if self.joint or self.branches:
             return False
-        return not (self.discrete and any(x.frac().aminmax()))
+        return are_counts(x, self.supports) if self.discrete else holds_at_ends(self.supports, x)
 
     def screen(self, x: Tensor, integrates: bool) -> Screened:
         if self._supports_all(x.detach()) or all_hold(inside := self.supports(x.detach())):
@@ -103,10 +106,11 @@ class Columnwise(Family):
         return Screened(x.where(inside, self.safe), inside, verdict)
 
     def screened(self, rows: Rows) -> Screened:
-        integrates = self.integrates(rows)
-        return rows.remember(
-            (self.token, "screened"), lambda: self.screen(_by_column(rows.x), integrates)
-        )
+        def compute() -> Screened:
+            x, *found = self.screen(rows.x.double(), self.integrates(rows))
+            return Screened(_by_column(x), *found)
+
+        return rows.remember((self.token, "screened"), compute)
 
     # A family with a kernel writes `backend` and `bind`. The `plain_` methods are the torch path.
 
@@ -135,15 +139,18 @@ class Columnwise(Family):
     def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         if (backend := self.backend(rows)) is None:
             return None
-        if log_weights is None:
-            log_weights = rows.x.new_zeros(self.batch_shape, dtype=torch.float64)
+        log_weights = self._zeros() if log_weights is None else log_weights
         if (fused := self.bind(backend, rows, log_weights)) and not self._has_sums:
             fused.unpack = lambda _: ()
         return fused
 
+    @derived
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self.batch_shape, dtype=torch.float64, device=self.device)
+
     @property
     def _has_sums(self) -> bool:
-        return bool(self.closed_form) and not self.predictors()
+        return bool(self.closed_form) and not self.has_modules
 
     def fused_width(self, rows: Rows) -> float:
         return self.n_features / KERNEL_CHUNKS
@@ -215,10 +222,14 @@ class Columnwise(Family):
                     raw = raw.clamp_min(limits[name][0]).clamp_max(limits[name][1])
                 slot.write(raw if all_hold(live) else raw.where(live, slot.read()))
 
+    @derived
+    def _draw_values(self, given: Tensor | None) -> dict[str, Tensor]:
+        return self.for_draws(**self.raws(given))
+
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
-        values, size = self.for_draws(**self.raws(given)), chunk_size(index, self.n_features / 2)
+        values, size = self._draw_values(given), chunk_size(index, self.n_features / 2)
         if self.conditional or size >= len(index):
             return self.simulate(generator, **self.pick(values, index))
         dtype = torch.promote_types(self.dtype, torch.float32)

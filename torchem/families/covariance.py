@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributions, nn
 
+from ..draws import draw, rows_at
 from ..numerics import invert_lower, may_hold
 from ..parameters import (
     LONGEST_LOG_STEP,
@@ -100,9 +101,13 @@ class Structure:
         variances = self.over_columns(torch.add(covariance, squares, alpha=4e-15))
         return self.constraint.to_raw(torch.maximum(variances, floor))
 
-    def colour(self, raw: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
-        """Give standard normal rows the covariances at `index` of the flat batch."""
-        return noise.mul_(raw.exp().to(noise.dtype).index_select(0, index))
+    def palette(self, raw: Tensor) -> Tensor:
+        """What `colour` needs of a flat batch."""
+        return raw.exp()
+
+    def colour(self, palette: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
+        """Give standard normal rows the covariances at `index`."""
+        return noise.mul_(rows_at(palette, index))
 
     def information(
         self, raw: Tensor, d: int, count: Tensor, pooled: Tensor
@@ -219,18 +224,22 @@ class Full(Structure):
         log_scales.copy_(torch.maximum(variances, floor).log()).mul_(0.5)
         return raw
 
-    def colour(self, raw: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
-        whiteners = self.constraint.whitener(raw).to(noise.dtype)
+    def palette(self, raw: Tensor) -> Tensor:
+        """Whiteners, or for a few columns their inverses."""
+        whiteners = self.constraint.whitener(raw)
+        return invert_lower(whiteners) if raw.shape[-1] <= _FEW_COLUMNS else whiteners
+
+    def colour(self, palette: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
 
         def coloured(whitener: Tensor, rows: Tensor) -> Tensor:
             return torch.linalg.solve_triangular(whitener.mT, rows, upper=True, left=False)
 
-        if len(whiteners) == 1:
-            return coloured(whiteners[0], noise)
         if noise.shape[1] <= _FEW_COLUMNS:
-            return (invert_lower(whiteners)[index] * noise.unsqueeze(1)).sum(-1)
+            return (rows_at(palette, index) * noise.unsqueeze(1)).sum(-1)
+        if len(palette) == 1:
+            return coloured(palette[0], noise)
         # One solve for each covariance, since gathering a matrix for each row is D times larger.
-        parts = zip(whiteners, noise.split(index.bincount(minlength=len(whiteners)).tolist()))
+        parts = zip(palette, noise.split(index.bincount(minlength=len(palette)).tolist()))
         in_order = torch.cat(
             [coloured(whitener, rows) if len(rows) else rows for whitener, rows in parts]
         )
@@ -329,12 +338,17 @@ class LowRank(Structure):
             factor.mT, sums.cross, upper=True, left=False
         ).nan_to_num(0.0, 0.0, 0.0)
 
-    def colour(self, raw: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
-        noise = super().colour(raw[..., 0], index, noise, generator)
-        for loadings in raw[..., 1:].to(noise.dtype).unbind(-1):
-            noise.addcmul_(
-                loadings[index], torch.empty_like(noise[:, :1]).normal_(generator=generator)
-            )
+    def palette(self, raw: Tensor) -> Tensor:
+        """The noise's scales and then the loadings, `(1 + rank, M, D)`."""
+        return torch.cat([raw[..., :1].exp(), raw[..., 1:]], -1).movedim(-1, 0).contiguous()
+
+    def colour(self, palette: Tensor, index: Tensor, noise: Tensor, generator: Any) -> Tensor:
+        noise = super().colour(palette[0], index, noise, generator)
+        factors = draw("normal", (len(index), self.rank), noise.dtype, noise.device, generator)
+        if palette.shape[1] == 1:
+            return noise.addmm_(factors, palette[1:, 0])
+        for loadings, factor in zip(palette[1:], factors.split(1, 1)):
+            noise.addcmul_(rows_at(loadings, index), factor)
         return noise
 
     def information(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..data import Rows
-from ..draws import draw
+from ..derived import derived
+from ..draws import draw, rows_at
 from ..kernels import Fused, Gaussians, Plan, plain, select, select_host
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments
@@ -62,13 +63,17 @@ class Ellipsoid(Family):
 
     # Values.
 
+    def _slot(self, name: str) -> Any:
+        """Every call asks many times, and a module's attributes are slow to look up."""
+        return self._modules["slots"]._modules[name]  # type: ignore[union-attr]
+
     @property
     def location(self) -> Any:
-        return self.slots[self.names[0]]
+        return self._slot(self.names[0])
 
     @property
     def scatter(self) -> Any:
-        return self.slots[self.names[1]]
+        return self._slot(self.names[1])
 
     @property
     def _regresses(self) -> bool:
@@ -148,8 +153,13 @@ class Ellipsoid(Family):
         if not self.structure.rank or self.predictors() or self._has_gaps(rows):
             return False
         large = rows.x.numel() * self.batch_shape.numel() >= _FEWEST_EXPANDED
-        return large and factors.expands(rows.x, self.location.read(), self.scatter.read())
+        return large and self._cancels_little(rows.x.dtype)
 
+    @derived
+    def _cancels_little(self, dtype: torch.dtype) -> bool:
+        return factors.expands(dtype, self.location.read(), self.scatter.read())
+
+    @derived
     def gaussians(self, log_weights: Tensor | None = None) -> Gaussians:
         """The kernels' view, in which the last batch axis is K."""
         mean, raw, d = self.location.read(), self.scatter.read(), self.n_features
@@ -252,15 +262,18 @@ class Ellipsoid(Family):
         moments = Fused(backend, both, about).sums(weights, rows.plan)
         return Bordered.of(moments, len(middle), self.structure.full)
 
+    @derived
+    def _bare_gaussians(self) -> tuple[Gaussians, Tensor]:
+        """Without their offsets, and the log-determinants `(*batch, 1)`."""
+        mean, whitener, offset = self.gaussians()
+        log_det = -2 * offset.unsqueeze(-1) - self.n_features * math.log(2 * math.pi)
+        return Gaussians(mean, whitener, torch.zeros_like(offset)), log_det
+
     def measure(self, rows: Rows) -> Measured:
         d = self.n_features
         if self._is_plain(rows):
-            mean, whitener, offset = self.gaussians()
-            distance = (
-                -2
-                * self._scores(rows, Gaussians(mean, whitener, torch.zeros_like(offset))).double()
-            )
-            log_det = -2 * offset.reshape(*self.batch_shape, 1) - d * math.log(2 * math.pi)
+            bare, log_det = self._bare_gaussians()
+            distance = -2 * self._scores(rows, bare).double()
             return Measured(distance, log_det, d, partial(self._moments, rows))
         if self._expands(rows):
             distance, log_det, sums = factors.measure(
@@ -303,13 +316,22 @@ class Ellipsoid(Family):
         dtype = torch.promote_types(self.dtype, torch.float32)
         return draw("normal", (index.shape[0], self.n_features), dtype, index.device, generator)
 
+    @derived
+    def _flat_location(self, dtype: torch.dtype) -> Tensor:
+        return self.location.read().type(dtype).reshape(-1, self.n_features)
+
+    @derived
+    def _palette(self, dtype: torch.dtype) -> Tensor:
+        raw = self.scatter.read().reshape(-1, *self.scatter.event_shape)
+        return self.structure.palette(raw).type(dtype)
+
     def colour(
         self, noise: Tensor, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """For each listed model, its location, and its row of noise with its scatter."""
-        dtype, d = noise.dtype, self.n_features
+        dtype = noise.dtype
         if isinstance(self.location, Slot):
-            centre = self.location.raw.type(dtype).reshape(-1, d).index_select(0, index)
+            centre = rows_at(self._flat_location(dtype), index)
         else:
             centre = self.raws_at(index, given, self.names[0])[self.names[0]].to(dtype)
         if isinstance(self.scatter, Predictor):
@@ -322,9 +344,8 @@ class Ellipsoid(Family):
                 )[..., 0]
             return centre, noise / whitener
         shared_by = self.batch_shape.numel() // self.scatter.batch_shape.numel()
-        raw = self.scatter.read().reshape(-1, *self.scatter.event_shape)
         own = index // shared_by if shared_by > 1 else index
-        return centre, self.structure.colour(raw, own, noise, generator)
+        return centre, self.structure.colour(self._palette(dtype), own, noise, generator)
 
     # Gaps.
 

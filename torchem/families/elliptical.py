@@ -11,7 +11,7 @@ from ..hooks import Finding, Request, Seen, Share, Start
 from ..numerics import all_hold, finite
 from ..parameters import Information, Predictor, Slot
 from ..priors import Prior, PseudoRows, ScatterAnchor, ScatterPrior
-from ..statistics import Bordered, Moments, add_up
+from ..statistics import Bordered, Moments
 from .covariance import LowRank
 from .ellipsoid import Ellipsoid
 from .regression import least_squares
@@ -253,15 +253,7 @@ class Elliptical(Ellipsoid):
             self._rough_guess(rows, share(start.sample), start)
 
         def step(blocks: Any) -> None:
-            pieces = (
-                own
-                for block in blocks
-                for own in block.chunks(max(1, self.width(start.view(block))))
-            )
-            sums = add_up(
-                self._unweighted_sums(start.view(piece), share(piece)) for piece in pieces
-            )
-            sums = start.data.ranks.total(sums) if blocks is start.data else sums
+            sums = self.gather(start, share, blocks, self._unweighted_sums)
             count = (sums.outputs if isinstance(sums, Bordered) else sums).count
             # One more row with the pooled covariance, so that no cluster starts out collapsed.
             self.estimate(sums, count, request, start.data.row_weight if self.batch_shape else 0.0)

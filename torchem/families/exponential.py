@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..data import Rows
+from ..derived import derived
 from ..hooks import Request
-from ..kernels import KERNEL_CHUNKS, Fused, FusedLinear, Linear, is_traced, select
-from ..numerics import finite, log_product, masked_product
+from ..kernels import KERNEL_CHUNKS, Fused, FusedLinear, Linear, select
+from ..numerics import all_finite, finite, is_traced, log_product, masked_product
 from ..priors import Anchor, Conjugate, Prior
 from ..statistics import Moments
 from .columnwise import Columnwise
@@ -114,8 +115,8 @@ class ExponentialFamily(Columnwise):
 
         return rows.remember((self.token, n_terms, dtype), compute)
 
-    def _linear(self, rows: Rows, coefficients: list[Tensor], partition: Tensor) -> Linear:
-        if self.integrates(rows):
+    def _linear(self, integrates: bool, coefficients: list[Tensor], partition: Tensor) -> Linear:
+        if integrates:
             return Linear(
                 torch.cat([*coefficients, -partition], -1), partition.new_zeros(self.batch_shape)
             )
@@ -149,22 +150,30 @@ class ExponentialFamily(Columnwise):
             None if large | (each.abs().max() > 1e12) else ((each - each.float()) * typical).sum(-1)
         )
 
-    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
+    @derived
+    def _kernel_linear(
+        self, log_weights: Tensor, integrates: bool, wide: bool
+    ) -> tuple[Linear, int, torch.dtype]:
+        """With the number of terms that it reads, and their dtype. `wide` rows are float64."""
         raws = self.constants()
         coefficients, partition = self.compact(*self.natural(**raws))
-        lost = None if rows.x.dtype == torch.float64 else self._rounding(coefficients, raws)
-        dtype = torch.float64 if lost is None else torch.float32
-        terms, base = self._table(rows, len(coefficients), dtype)
+        lost = None if wide else self._rounding(coefficients, raws)
+        weights, offset = self._linear(integrates, coefficients, partition)
+        linear = Linear(weights, offset + (log_weights if lost is None else log_weights + lost))
+        return linear, len(coefficients), torch.float64 if lost is None else torch.float32
+
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
+        wide = rows.x.dtype == torch.float64
+        linear, n_terms, dtype = self._kernel_linear(log_weights, self.integrates(rows), wide)
+        terms, base = self._table(rows, n_terms, dtype)
         # A backend may have no kernel for the terms' dtype.
         if select(terms[:, : self.n_features], self.batch_shape.numel(), rows.plan) is None:
             return None
-        weights, offset = self._linear(rows, coefficients, partition)
 
         def unpack(moments: Moments) -> tuple[Tensor, Tensor]:
             count, totals = self._unpack(rows, moments.count, moments.first)
             return count, self.complete(count, totals, torch.finfo(terms.dtype).eps)
 
-        linear = Linear(weights, offset + (log_weights if lost is None else log_weights + lost))
         return FusedLinear(backend, terms, linear, base, unpack)
 
     def fused_width(self, rows: Rows) -> float:
@@ -174,11 +183,16 @@ class ExponentialFamily(Columnwise):
         k = self.batch_shape.numel()
         return k * self.n_features if self.conditional else k + self.n_terms * self.n_features
 
+    @derived
+    def _plain_linear(self, integrates: bool) -> tuple[Tensor, Tensor, bool]:
+        weights, offset = self._linear(integrates, *self.natural(**self.constants()))
+        return weights, offset.unsqueeze(-1), not all_finite(weights)
+
     def plain_density(self, rows: Rows) -> Tensor:
         table, base = self._table(rows, self.n_terms, torch.float64)
         if not self.conditional:
-            weights, offset = self._linear(rows, *self.natural(**self.constants()))
-            scores = log_product(weights, table.T) + offset.unsqueeze(-1)
+            weights, offset, has_zeros = self._plain_linear(self.integrates(rows))
+            scores = (log_product(weights, table.T) if has_zeros else weights @ table.T) + offset
             return scores if base is None else scores + base
         coefficients, partition = self.natural(**self.raws(rows.given))
         terms = table.split(self.n_features, 1)

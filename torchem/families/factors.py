@@ -21,10 +21,10 @@ _NARROW_MAGNITUDE, _WIDE_MAGNITUDE = 1e10, 1e5
 
 
 @torch.no_grad()
-def expands(x: Tensor, mean: Tensor, raw: Tensor) -> bool:
+def expands(dtype: torch.dtype, mean: Tensor, raw: Tensor) -> bool:
     """False off the host, where asking would wait. `raw` is that of `Factors`."""
     squares = (mean - plain.centre_of(mean)).square() + raw[..., 1:].square().sum(-1)
-    most = _WIDE_MAGNITUDE if x.dtype == torch.float64 else _NARROW_MAGNITUDE
+    most = _WIDE_MAGNITUDE if dtype == torch.float64 else _NARROW_MAGNITUDE
     return all_hold((squares * (-2 * raw[..., 0]).exp()).amax() < most)
 
 

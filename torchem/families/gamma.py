@@ -9,9 +9,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..derived import derived
 from ..draws import draw_like, log_gamma_draws
 from ..hooks import Seen, Share, Start
 from ..kernels import Fused, Gumbels
+from ..numerics import all_finite
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, Positive, Slot
 from ..special import gamma_tails, inverse_digamma, inverse_digamma_gap, log1m_exp
 from .arguments import Argument, Common, Reading
@@ -200,11 +202,12 @@ class Weibull(Columnwise):
         return _is_positive(x)
 
     @staticmethod
-    def _log_hazard(x: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
-        return concentration.exp() * (x.log() - scale)
+    def _log_hazard(logs: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
+        return concentration.exp() * (logs - scale)
 
     def log_pdf(self, x: Tensor, scale: Tensor, concentration: Tensor) -> Tensor:
-        return concentration - x.log() + Gumbels.f(self._log_hazard(x, scale, concentration))
+        logs = x.log()
+        return concentration - logs + Gumbels.f(self._log_hazard(logs, scale, concentration))
 
     backend = Columnwise.gapless_backend
 
@@ -215,18 +218,25 @@ class Weibull(Columnwise):
             return logs, -logs.sum(-1) if verdict is None else verdict - logs.sum(-1)
 
         logs, base = rows.remember((self.token, "logs"), of_logs)
-        scale, concentration = self.constants().values()
-        gumbels = Gumbels(scale, concentration.exp(), log_weights + concentration.sum(-1))
-        return Fused(backend, logs, gumbels, base)
+        return Fused(backend, logs, self._gumbels(log_weights), base)
 
-    width = Columnwise.plain_width
+    @derived
+    def _gumbels(self, log_weights: Tensor) -> Gumbels:
+        scale, concentration = self.constants().values()
+        return Gumbels(scale, concentration.exp(), log_weights + concentration.sum(-1))
+
+    def fused_width(self, rows: Rows) -> float:
+        return self.n_features / 8
 
     def log_density(self, rows: Rows) -> Tensor:
         """The kernel rounds a far component's score to -inf, which only a mixture's sum hides."""
-        return self.per_row(self.plain_density, rows)
+        if (fused := self.fuse(rows)) and all_finite(scores := fused.scores()):
+            return scores
+        parts = [self.plain_density(own) for own in rows.chunks(self.plain_width(rows))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def tails(self, x: Tensor, scale: Tensor, concentration: Tensor) -> tuple[Tensor, Tensor]:
-        z = self._log_hazard(x, scale, concentration).clamp_max(300)
+        z = self._log_hazard(x.log(), scale, concentration).clamp_max(300)
         return log1m_exp(-z.exp()).where(z > -40, z), -z.exp()
 
     def expected(self, scale: Tensor, concentration: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..derived import derived
 from ..draws import draw_like
 from ..hooks import Request, Share, Start
 from ..kernels import Fused, Laplaces
@@ -63,15 +64,20 @@ class Laplace(Columnwise):
 
     backend = Columnwise.gapless_backend
 
+    @derived
+    def _laplaces(self, log_weights: Tensor) -> Laplaces:
+        loc, scale = self.constants().values()
+        return Laplaces(loc, (-scale).exp(), log_weights - (scale + math.log(2)).sum(-1))
+
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
         x, _, verdict = rows.remember((self.token, "inside"), lambda: self.screen(rows.x, False))
-        loc, scale = self.constants().values()
-        offset = log_weights - (scale + math.log(2)).sum(-1)
+        laplaces = self._laplaces(log_weights)
 
         def sums(slopes: Moments) -> Any:
-            return slopes.count.unsqueeze(-1).expand_as(loc), -slopes.second * scale.exp()
+            count = slopes.count.unsqueeze(-1).expand_as(laplaces.mean)
+            return count, -slopes.second / laplaces.whitener
 
-        return Fused(backend, x, Laplaces(loc, (-scale).exp(), offset), verdict, sums)
+        return Fused(backend, x, laplaces, verdict, sums)
 
     def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         return self.column_sums(rows, shares, (self.screened(rows).x - self.raws()["loc"]).abs())

@@ -9,6 +9,7 @@ from torch import Tensor, distributions
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..derived import derived
 from ..hooks import Collect, Request
 from ..kernels import ENTRY_CHUNKS, Fused, entry_scores, operators, select_operator, select_sampler
 from ..numerics import invert_lower
@@ -20,7 +21,7 @@ from .elliptical import Elliptical
 __all__ = ["Normal"]
 
 # With more columns, a matrix product for each model draws faster than the kernel.
-_MOST_COLOURED = 48
+_MOST_COLOURED, _MOST_COLOURED_ALONE = 48, 24
 
 
 def _score(distance: Tensor, log_det: Tensor, size: Tensor | int) -> Tensor:
@@ -122,21 +123,23 @@ class Normal(Elliptical):
         z = self.standardize(x, raws)
         return torch.special.log_ndtr(z), torch.special.log_ndtr(-z)
 
+    @derived
+    def _roots(self) -> Tensor:
+        """The flat batch's Cholesky factors, or their diagonals `(M, D, 1)`."""
+        gaussians = self.gaussians()
+        whitener = gaussians.whitener
+        roots = invert_lower(whitener) if gaussians.full else 1 / whitener.unsqueeze(-1)
+        return roots.reshape(-1, *roots.shape[-2:])
+
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
         noise = self.standard_noise(index, generator)
         full = self.structure.full or self.structure.rank
-        few = not full or self.n_features <= _MOST_COLOURED
-        if few and not self.predictors() and (sampler := select_sampler(noise)):
-            mean, whitener, _ = self.gaussians()
-            factors = invert_lower(whitener) if full else 1 / whitener.unsqueeze(-1)
-            return sampler.colour(
-                noise,
-                index,
-                mean.reshape(-1, self.n_features),
-                factors.reshape(-1, *factors.shape[-2:]),
-            )
+        most = _MOST_COLOURED if self.batch_shape.numel() > 1 else _MOST_COLOURED_ALONE
+        few = not full or self.n_features <= most
+        if few and (sampler := select_sampler(noise)) and not self.has_modules:
+            return sampler.colour(noise, index, self._flat_location(noise.dtype), self._roots())
         centre, noise = self.colour(noise, index, generator, given)
         return noise.add_(centre)
 

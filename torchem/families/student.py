@@ -8,6 +8,7 @@ from torch import Tensor, distributions
 from typing_extensions import Unpack
 
 from ..data import Rows
+from ..derived import derived
 from ..draws import log_gamma_draws
 from ..hooks import Collect, Request
 from ..kernels import Fused, Students, Tempered, select_host
@@ -27,6 +28,13 @@ _LOG_DF = (math.log(1e-3), math.log(1e12))
 def _beyond_normal(df: Tensor, size: Tensor | int) -> Tensor:
     """What the log of the normalising constant adds to a normal's."""
     return log_rising_ratio(df / 2, size / 2 + 0 * df)
+
+
+@derived
+def _constants(df: Tensor, log_det: Tensor, size: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The power of the density's kernel, and the log of its normalising constant."""
+    constant = _beyond_normal(df, size) - (log_det + size * math.log(2 * math.pi)) / 2
+    return (df + size) / 2, constant
 
 
 def _gap_offset(df: Tensor, size: Tensor | int) -> Tensor:
@@ -78,6 +86,7 @@ class StudentT(Elliptical):
         logs = self.structure.log_marginal_scales(self.scatter.read())
         return logs.exp().expand(*self.batch_shape, self.n_features).to(self.dtype)
 
+    @derived
     def _freedom(self, given: Tensor | None) -> Tensor:
         slot = self.slots["df"]
         return slot() if isinstance(slot, Slot) else slot(given)[..., 0].exp()
@@ -95,8 +104,7 @@ class StudentT(Elliptical):
     def _examine(self, rows: Rows) -> tuple[Tensor, Collect]:
         distance, log_det, size, collect = self.measure(rows)
         df = self._freedom(rows.given)
-        half, log_excess = (df + size) / 2, (distance / df).log1p()
-        constant = _beyond_normal(df, size) - (log_det + size * math.log(2 * math.pi)) / 2
+        (half, constant), log_excess = _constants(df, log_det, size), (distance / df).log1p()
 
         def sums(shares: Tensor) -> Any:
             precision = (df + size) / (df + distance)
@@ -113,22 +121,22 @@ class StudentT(Elliptical):
 
     def _tempers(self, rows: Rows) -> bool:
         on_host = select_host(rows.x, self.batch_shape.numel(), rows.plan) is not None
-        return on_host and not self.predictors()
+        return on_host and not self.has_modules
+
+    @derived
+    def _students(self, log_weights: Tensor | None) -> Students:
+        (mean, whitener, offset), df = self.gaussians(log_weights), self.slots["df"]()[..., 0]
+        return Students(mean, whitener, offset + _beyond_normal(df, self.n_features), df)
 
     def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
         if not (self._tempers(rows) and (backend := self._backend(rows))):
             return None
-        (mean, whitener, offset), df, d = (
-            self.gaussians(log_weights),
-            self.slots["df"]()[..., 0],
-            self.n_features,
-        )
+        students = self._students(log_weights)
 
         def sums(found: Tempered) -> Any:
-            gap = found.excess + found.count * _gap_offset(df, d)
+            gap = found.excess + found.count * _gap_offset(students.df, self.n_features)
             return self.from_moments(found.moments, found.count, rows.plan), found.count, gap
 
-        students = Students(mean, whitener, offset + _beyond_normal(df, d), df)
         return Fused(backend, rows.x, students, unpack=sums)
 
     def fused_width(self, rows: Rows) -> float:

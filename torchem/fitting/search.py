@@ -158,9 +158,10 @@ class Search:
         if len(fitted) < len(parts) and sum(parts[index].n_latent for index in fitted) > 1:
             data = self._rows_of(model, fitted, self.data.spread)
             self._challenge(self._restarts(given, afresh, data), best)
-        for index, part, spread in () if model.batch_shape else parts.spreads(self.data.spread):
+        unplaced = () if model.batch_shape else given.components.unplaced()
+        for index, part, spread in parts.spreads(self.data.spread):
             many = isinstance(part, Mixture) and part.n_components >= _MANY_COMPONENTS
-            if many and index in given.components.unplaced():
+            if many and index in unplaced:
                 data = self._rows_of(model, [index], spread)
                 options = Options(max_iter=self.max_iter)
                 Search(part, data, next(iter(data)), options, self.generator).run(part)
@@ -200,12 +201,9 @@ class Search:
             count = self._affordable(_MOST_MOVES, self.budget / 2)
             candidates = split_and_merge(model, self.data, self.sample, count, self.generator)
             self.budget -= 10 * self.pass_cost
-            reached = self._tournament(candidates, best)
-            better = reached > best + self.same
-            self._adopt(candidates, better)
+            before, best = best, self._challenge(candidates, best)
             # A gain of a nat for every hundred rows is worth having, whatever has been spent.
-            large = (better & (reached > best + self.data.n / 100)).any()
-            patience -= not better.any()
+            large = (best > before + self.data.n / 100).any()
+            patience -= not (best > before).any()
             if not patience or (self.budget < 0 and not large):
                 return
-            best = reached.where(better, best)

@@ -2,7 +2,7 @@
 
 from . import chains, operators, plain
 from .chunks import FEWEST_ROWS, KERNEL_CHUNKS, chunk_size
-from .dispatch import Plan, is_traced, select, select_host, select_operator, select_sampler
+from .dispatch import Plan, select, select_host, select_operator, select_sampler
 from .entries import ENTRY_CHUNKS, entry_scores, serves_entries
 from .fused import Fused, FusedLinear
 from .heads import head_scores
@@ -30,7 +30,6 @@ __all__ = [
     "chunk_size",
     "entry_scores",
     "head_scores",
-    "is_traced",
     "operators",
     "over_rows",
     "plain",

@@ -1,5 +1,6 @@
 """The one decision between the torch path and a compiled kernel."""
 
+import functools
 import importlib
 import os
 from dataclasses import dataclass
@@ -7,14 +8,12 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..numerics import hides_values
+from ..numerics import is_traced
 
 __all__ = [
     "Plan",
     "choose",
-    "is_traced",
     "select",
     "select_host",
     "select_operator",
@@ -59,9 +58,9 @@ def _worth_compiling(x: Tensor, n_components: int) -> bool:
     return n * n_components * (d + 4) >= 1 << 18
 
 
-def is_traced() -> bool:
-    """Whether a tracer or a function transform is watching, which must see torch operations."""
-    return hides_values() or forward_ad._current_level >= 0
+@functools.cache
+def _load(name: str) -> ModuleType:
+    return importlib.import_module(f".{name}", __package__)
 
 
 def choose(x: Tensor, plan: Plan, worthwhile: bool) -> str | None:
@@ -96,7 +95,7 @@ def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
     backend = choose(x, plan, _worth_compiling(x, n_components))
     if backend is None or (backend == "triton" and x.dtype == torch.float64):
         return None
-    return importlib.import_module(f".{_MODULES[backend]}", __package__)
+    return _load(_MODULES[backend])
 
 
 def select_host(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
@@ -105,6 +104,6 @@ def select_host(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
 
 
 def select_sampler(noise: Tensor) -> ModuleType | None:
-    """The kernels that turn these random values into draws; None for torch."""
+    """The kernels that make these random values, or turn them into draws; None for torch."""
     suits = choose(noise, Plan(), noise.numel() >= _MANY_DRAWS)
-    return importlib.import_module(".cpu.sampling", __package__) if suits else None
+    return _load("cpu.sampling") if suits else None

@@ -1,7 +1,7 @@
 """Differentiable calls to a backend's kernels.
 
 A backend is a module with `scores`, `log_sum`, `posterior`, `nearest`, `statistics` and
-`gradients`. Where float32 overflows on the host, the torch path takes over.
+`gradients`; the host's also has `normalize`. Where float32 overflows there, torch takes over.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..derived import derived
 from ..numerics import all_finite, log_sum_exp, may_hold, normalize, weighted_total
 from . import plain
 from .chunks import chunk_size
@@ -29,6 +30,7 @@ _FROM_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 # Stands for a coefficient of -inf, which times 0 would be NaN.
 _IMPOSSIBLE = -1e30
+_FEWEST_KEPT = 12
 
 
 def _overflowed(result: Tensor) -> bool:
@@ -102,14 +104,27 @@ def result_of(backend: Any, name: str, x: Tensor, scorer: Scorer) -> tuple[Tenso
     return torch.cat(list(map(_FROM_SCORES[name], _plain_scores(x, scorer))), -1), False
 
 
+def _keeps_posterior(backend: ModuleType, x: Tensor, scorer: Scorer) -> bool:
+    """Whether the backward pass would score again at great cost, and the posterior is small."""
+    d, dense = x.shape[1], isinstance(scorer, Gaussians) and scorer.full
+    small = d >= _FEWEST_KEPT and scorer.offset.numel() <= 2 * d
+    return dense and small and hasattr(backend, "normalize")
+
+
 class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, backend: Any, name: str, kind: Any, x: Tensor, *parameters: Tensor
     ) -> Tensor:
-        result, ctx.by_kernel = result_of(backend, name, x, kind(*parameters))
+        scorer, posterior = kind(*parameters), None
+        if name == "log_sum" and any(ctx.needs_input_grad) and _keeps_posterior(backend, x, scorer):
+            result, posterior = backend.normalize(backend.scores(x, scorer))
+        ctx.by_kernel = posterior is not None and not _overflowed(result)
+        if not ctx.by_kernel:
+            result, ctx.by_kernel = result_of(backend, name, x, scorer)
+            posterior = result if name == "posterior" else None
         ctx.backend, ctx.name, ctx.kind = backend, name, kind
-        ctx.save_for_backward(x, *parameters, result if name == "posterior" else None)
+        ctx.save_for_backward(x, *parameters, posterior)
         return result
 
     @staticmethod
@@ -118,11 +133,26 @@ class _Kernel(torch.autograd.Function):
         if torch.is_grad_enabled() or not ctx.by_kernel:
             found = _recomputed_gradients(ctx.name, kind, inputs, upstream, needed)
             return None, None, None, *found
-        if posterior is not None:
-            upstream = posterior * (upstream - (posterior * upstream).sum(-2, keepdim=True))
-        weights = {"weight" if ctx.name == "log_sum" else "shares": upstream}
+        if ctx.name == "posterior":
+            weights = {"shares": posterior * (upstream - (posterior * upstream).sum(-2, True))}
+        elif posterior is not None:
+            weights = {"shares": posterior * upstream.unsqueeze(-2)}
+        else:
+            weights = {"weight" if ctx.name == "log_sum" else "shares": upstream}
         found = fisher_gradients(ctx.backend, inputs[0], kind(*inputs[1:]), needed[0], **weights)
         return None, None, None, *found
+
+
+@derived
+def _of_one(scorer: Scorer) -> Scorer:
+    return type(scorer)(*(part.unsqueeze(0) for part in scorer))
+
+
+@derived
+def _without_zeros(linear: Linear) -> Linear:
+    if all_finite(linear.coefficients):
+        return linear
+    return Linear(linear.coefficients.clamp_min(_IMPOSSIBLE), linear.offset)
 
 
 @dataclass
@@ -146,8 +176,7 @@ class Fused:
 
     def __post_init__(self) -> None:
         self.lone = not self.scorer.offset.ndim
-        if self.lone:
-            self.scorer = type(self.scorer)(*(part.unsqueeze(0) for part in self.scorer))
+        self.scorer = _of_one(self.scorer) if self.lone else self.scorer
 
     def _call(self, name: str) -> Tensor:
         if not torch.is_grad_enabled():
@@ -221,10 +250,9 @@ class FusedLinear(Fused):
     """Linear scores of a family's terms, whose coefficients may be -inf."""
 
     def __init__(self, backend: ModuleType, terms: Tensor, linear: Linear, *others: Any) -> None:
-        self.has_zeros = not all_finite(linear.coefficients)
-        if self.has_zeros:
-            linear = Linear(linear.coefficients.clamp_min(_IMPOSSIBLE), linear.offset)
-        super().__init__(backend, terms, linear, *others)
+        finite = _without_zeros(linear)
+        self.has_zeros = finite is not linear
+        super().__init__(backend, terms, finite, *others)
 
     def _masked(self, scores: Tensor) -> Tensor:
         return (

@@ -6,6 +6,7 @@ Everything here is float64, which autocast and TF32 do not reach. Rows lie on th
 import torch
 from torch import Tensor
 
+from ..numerics import dense, is_traced
 from ..statistics import Moments
 from .scorers import Gaussians, Linear, Scorer, Standard, Students, Table
 
@@ -45,7 +46,7 @@ def _monomials(x: Tensor, mean: Tensor, full: bool) -> tuple[Tensor, Tensor]:
 
 
 def _differences(x: Tensor, mean: Tensor) -> Tensor:
-    return x.T.contiguous().double() - mean.unsqueeze(-1)
+    return dense(x.T).double() - mean.unsqueeze(-1)
 
 
 def _tied_scores(x: Tensor, mean: Tensor, whitener: Tensor, offset: Tensor) -> Tensor:
@@ -80,8 +81,13 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
         return _tied_scores(x, mean, whitener.squeeze(-3), offset)
     if not _expands(x, offset.numel(), full):
         z = _differences(x, mean)
-        y = whitener @ z if full else whitener.unsqueeze(-1) * z
-        return torch.add(offset.unsqueeze(-1), (y * y).sum(-2), alpha=-0.5)
+        if torch.is_grad_enabled() or is_traced():
+            y = whitener @ z if full else whitener.unsqueeze(-1) * z
+            squares = y * y
+        else:  # new memory takes longer than the arithmetic
+            y = whitener @ z if full else z.mul_(whitener.unsqueeze(-1))
+            squares = y.mul_(y)
+        return torch.add(offset.unsqueeze(-1), squares.sum(-2), alpha=-0.5)
     centre, monomials = _monomials(x, mean, full)
     mean = mean - centre
     precision = whitener.mT @ whitener if full else whitener * whitener

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dispatch import Plan, is_traced, select
+from ..numerics import is_traced
+from .dispatch import Plan, select
 
 __all__ = ["times_rows"]
 

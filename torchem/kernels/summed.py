@@ -33,7 +33,7 @@ class FusedSum(Fused):
 
     def __init__(self, parts: list[Fused]) -> None:
         bases = [part.base for part in parts if part.base is not None]
-        self.parts, self.backend, self.lone = parts, parts[0].backend, parts[0].lone
+        self.parts, self.backend, self.lone = parts, parts[0].backend, False
         self.base = reduce(torch.add, bases) if bases else None
 
     def _joint(self) -> Tensor:

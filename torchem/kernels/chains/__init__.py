@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import Plan, choose, is_traced
+from ...numerics import is_traced
+from ..dispatch import Plan, choose
 from .chain import BY_SEQUENCE, BY_STEP, FIXED, Chain, Smoothed
 from .scan import Scan, path_scores, torch_sweep
 

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...numerics import log_sum_exp, normalize
+from ...numerics import is_traced, log_sum_exp, normalize
 from ..chunks import chunk_size
-from ..dispatch import is_traced
 from .chain import BY_SEQUENCE, BY_STEP, Chain, Smoothed
 
 __all__ = ["Scan", "path_scores", "torch_sweep"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
-from .gaussians import normal_terms
+from .gaussians import log1p, normal_terms
 from .layout import buffer, flat
 from .passes import Array, entry
 from .simd import (
@@ -14,7 +14,6 @@ from .simd import (
     exp,
     lanes,
     load,
-    log,
     magnitude,
     pointer,
     store,
@@ -57,9 +56,7 @@ def _entries(
                 odds = parameter * sign
                 small = exp(zero - magnitude(odds))
                 inverse = (zero + 1.0) / (small + 1.0)
-                # log(1 + small), with what the sum rounded away put back.
-                logs = log(small + 1.0) + (small - (small + 1.0 - 1.0)) * inverse
-                score = where_greater(odds, 0.0, 0.0, odds) - logs
+                score = where_greater(odds, 0.0, 0.0, odds) - log1p(small, small + 1.0, inverse)
                 slope = where_greater(odds, 0.0, small, 1.0) * inverse * sign
             store(a, score)
             store(b, slope)

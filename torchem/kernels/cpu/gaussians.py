@@ -29,6 +29,12 @@ _LARGEST_RATIO, _LARGEST_LOG_SCALE = 1e37, 40.0
 
 
 @inlined
+def log1p(small: Any, whole: Any, inverse: Any) -> Any:
+    """From 1 + small and its reciprocal, with what that sum rounded away put back."""
+    return log(whole) + (small - (whole - 1.0)) * inverse
+
+
+@inlined
 def normal_terms(deviation: Any, log_scale: Any, zero: Any) -> tuple[Any, Any, Any]:
     """One entry's score without its constant, and its gradients by the mean and the log scale."""
     inverse = where_greater(
@@ -304,8 +310,7 @@ def temper(d: int, k: int, tails: Pointer, scores: Pointer, stride: int, kept: P
         distance = load(score, zero) * -2.0
         ratio, inverse = distance * (1 / df), (zero + 1.0) / (distance + df)
         whole = where_greater(ratio, _LARGEST_RATIO, math.nan, ratio + 1.0)
-        # log(1 + ratio), with what the sum rounded away put back.
-        logs = log(whole) + (ratio - (whole - 1.0)) * (inverse * df)
+        logs = log1p(ratio, whole, inverse * df)
         store(score, logs * (-0.5 * (df + d)) + tails[k + component] + tails[component])
         store(kept + 2 * component * lanes(zero), inverse * (df + d))
         store(kept + (2 * component + 1) * lanes(zero), (zero + d - distance) * inverse + logs)

@@ -1,11 +1,13 @@
 """Rows and a scorer as the flat arrays that the passes take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...derived import derived
+from ...numerics import dense
 from ..scorers import Gaussians, Gumbels, Laplaces, Linear, Scorer, Students, Table
 from .columns import GUMBEL, LAPLACE, LINEAR, TABLE
 from .simd import REGISTER_BYTES, WIDE_BYTES
@@ -23,7 +25,7 @@ _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.
 def flat(tensor: Tensor | None, dtype: torch.dtype) -> np.ndarray:
     if tensor is None:
         return np.empty(0, _NUMPY[dtype])
-    return tensor.detach().type(dtype).contiguous().numpy().reshape(-1)
+    return dense(tensor).type(dtype).numpy(force=True).ravel()
 
 
 def buffer(size: int, dtype: torch.dtype) -> np.ndarray:
@@ -65,6 +67,35 @@ def _lines(cells: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.constant_pad_nd(cells.detach().mT.type(dtype), (0, length - k, 0, spare))
 
 
+@derived
+def _laid_out(scorer: Scorer, dtype: torch.dtype, scores: bool) -> tuple[Any, ...]:
+    """The fields of `Layout` from `models` on."""
+    offset = _split(scorer.offset, dtype)
+    (models, _, k), tails = offset.shape, flat(None, dtype)
+    if isinstance(scorer, Linear):
+        mean, whitener, strides = scorer.coefficients, None, (0, 0)
+    elif isinstance(scorer, Table):
+        mean, whitener = _lines(scorer.cells, dtype), None
+        strides = mean.shape[-1], 0
+    else:
+        mean, whitener = scorer.mean, scorer.whitener
+        size, shared = whitener.numel() // models, whitener.shape[mean.ndim - 2] < k
+        strides = 0 if shared else size // k, size
+        spared = (k - 1) * mean.shape[-1] * (shared and whitener.ndim > mean.ndim)
+        if scores and spared >= _FEWEST_SPARED:
+            mean = _with_whitened(mean.detach(), whitener.detach().squeeze(-3), dtype)
+    if isinstance(scorer, Students):
+        tails = np.concatenate([offset, flat(scorer.df, dtype).reshape(models, 1, k)], 1).ravel()
+        offset.fill(0)
+    elif isinstance(scorer, Gaussians):
+        offset[:, 1] *= -2
+    full = scorer.full if isinstance(scorer, Gaussians | Students) else None
+    return (
+        models, k, flat(mean, dtype), mean.numel() // models, flat(whitener, dtype), *strides,
+        offset.ravel(), tails, full, _FORMS.get(type(scorer)),
+    )  # fmt: skip
+
+
 class Layout(NamedTuple):
     """The arguments that both passes start with.
 
@@ -90,32 +121,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(x: Tensor, scorer: Scorer, scores: bool = True) -> "Layout":
-        (n, d), dtype, offset = x.shape, x.dtype, _split(scorer.offset, x.dtype)
-        (models, _, k), tails = offset.shape, flat(None, dtype)
-        if isinstance(scorer, Linear):
-            mean, whitener, strides = scorer.coefficients, None, (0, 0)
-        elif isinstance(scorer, Table):
-            mean, whitener = _lines(scorer.cells, dtype), None
-            strides = mean.shape[-1], 0
-        else:
-            mean, whitener = scorer.mean, scorer.whitener
-            size, shared = whitener.numel() // models, whitener.shape[mean.ndim - 2] < k
-            strides = 0 if shared else size // k, size
-            if scores and shared and whitener.ndim > mean.ndim and (k - 1) * d >= _FEWEST_SPARED:
-                mean = _with_whitened(mean.detach(), whitener.detach().squeeze(-3), dtype)
-        if isinstance(scorer, Students):
-            tails = np.concatenate(
-                [offset, flat(scorer.df, dtype).reshape(models, 1, k)], 1
-            ).ravel()
-            offset.fill(0)
-        elif isinstance(scorer, Gaussians):
-            offset[:, 1] *= -2
-        full = scorer.full if isinstance(scorer, Gaussians | Students) else None
-        return Layout(
-            flat(x, dtype), n, d, models, k, flat(mean, dtype), mean.numel() // models,
-            flat(whitener, dtype), *strides, offset.ravel(), tails, full,
-            _FORMS.get(type(scorer)),
-        )  # fmt: skip
+        return Layout(flat(x, x.dtype), *x.shape, *_laid_out(scorer, x.dtype, scores))
 
     @property
     def width(self) -> int:

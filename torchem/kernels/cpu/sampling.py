@@ -7,8 +7,9 @@ from torch import Tensor
 from ..threads import over_rows
 from .passes import Array, entry
 from .simd import pointer
+from .standard import fill
 
-__all__ = ["colour", "count_below"]
+__all__ = ["colour", "count_below", "fill"]
 
 _STEP = 1024
 

@@ -9,6 +9,7 @@ import math
 import operator
 import platform
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numba
@@ -279,10 +280,14 @@ def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def _polynomial(builder: Any, kind: Vector, x: Any, coefficients: list[float]) -> Any:
-    value = kind.constant(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        value = _multiply_add(builder, value, x, kind.constant(coefficient))
-    return value
+    """After the first two terms, the even and the odd ones do not wait for each other."""
+
+    def horner(z: Any, terms: list[Any]) -> Any:
+        return reduce(lambda value, term: _multiply_add(builder, value, z, term), terms[::-1])
+
+    terms, square = list(map(kind.constant, coefficients)), builder.fmul(x, x)
+    even, odd = horner(square, terms[2::2]), horner(square, terms[3::2])
+    return horner(x, [*terms[:2], even, odd])
 
 
 def _power_of_two(builder: Any, kind: Vector, exponent: Any) -> Any:
@@ -314,12 +319,30 @@ def exp(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
 def log(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
     """log of positive normal values, as n log 2 plus an atanh series. NaN stays NaN."""
     kind = kinds[0]
-    one = kind.constant(1.0)
+    one, digits = kind.constant(1.0), _MANTISSA_BITS[kind.bits]
+    bias = (1 << kind.bits - digits - 2) - 1
     bits = builder.bitcast(builder.fmul(x, kind.constant(math.sqrt(2))), kind.integers)
-    bits = builder.sub(bits, builder.bitcast(one, kind.integers))
-    n = builder.ashr(bits, kind.integer(_MANTISSA_BITS[kind.bits]))
-    x = builder.fmul(x, _power_of_two(builder, kind, builder.sub(kind.integer(0), n)))
+    biased = builder.lshr(bits, kind.integer(digits))
+    x = builder.fmul(x, _power_of_two(builder, kind, builder.sub(kind.integer(bias), biased)))
+    # As the low bits of a large number, since AVX2 cannot convert 64-bit integers.
+    large = builder.bitcast(kind.constant(2.0**digits), kind.integers)
+    n = builder.bitcast(builder.or_(biased, large), kind.ir)
+    n = builder.fsub(n, kind.constant(2.0**digits + bias))
     z = builder.fdiv(builder.fsub(x, one), builder.fadd(x, one))
     terms = [2 / (2 * i + 1) for i in range(5 if kind.bits == 32 else 11)]
     series = builder.fmul(z, _polynomial(builder, kind, builder.fmul(z, z), terms))
-    return _multiply_add(builder, builder.sitofp(n, kind.ir), kind.constant(math.log(2)), series)
+    return _multiply_add(builder, n, kind.constant(math.log(2)), series)
+
+
+@_primitive(lambda vector: vector)
+def sine(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
+    """sin of values from -π/2 to π/2, as a Taylor series."""
+    terms = [(-1) ** i / math.factorial(2 * i + 1) for i in range(7 if kinds[0].bits == 32 else 11)]
+    return builder.fmul(x, _polynomial(builder, kinds[0], builder.fmul(x, x), terms))
+
+
+@_primitive(lambda vector: vector)
+def sqrt(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
+    kind = kinds[0]
+    name, signature = f"llvm.sqrt.v{kind.lanes}f{kind.bits}", ir.FunctionType(kind.ir, [kind.ir])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [x])

@@ -1,6 +1,7 @@
 """The pass that sums over the rows: an E-step's statistics, or a backward pass."""
 
 import math
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -192,13 +193,9 @@ def statistics(
     With `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
     """
 
-    def run(dtype: torch.dtype) -> tuple[Tensor, Any]:
-        return _accumulate(
-            x, scorer, dtype, weight=weight, shares=shares, ends=ends, pools=plan.pools
-        )
-
     if not isinstance(scorer, Gaussians | Students):
         return _plain_sums(x, scorer, weight=weight, shares=shares, ends=ends)
+    run = partial(_accumulate, x, scorer, weight=weight, shares=shares, ends=ends, pools=plan.pools)
     # Squares of deviations this small would underflow unnoticed.
     if x.dtype == torch.float32 and not plan.precise and scorer.whitener.max() < 1e12:
         total, moments = run(torch.float32)
