@@ -243,9 +243,7 @@ class Model(Tree):
         rows = batch.on(parameter.device, plan)
         x = rows.x
         if x.is_floating_point():
-            dtype = torch.promote_types(
-                x.dtype, torch.promote_types(parameter.dtype, torch.float32)
-            )
+            dtype = torch.float64 if torch.float64 in (x.dtype, parameter.dtype) else torch.float32
         else:
             dtype = torch.float64 if x.element_size() > 2 else torch.float32
         # The device's kernels read half precision as it is.
@@ -305,8 +303,8 @@ class Model(Tree):
         result = result.movedim(-1, 0) if result.ndim > 1 else result
         if result.is_floating_point():
             result = result.double() if self.dtype == torch.float64 else result.float()
-        shape, result = (*row_shape, *result.shape[1:]), dense(result)
-        return result if len(row_shape) == 1 else result.view(shape)
+        result = dense(result)
+        return result if len(row_shape) == 1 else result.view((*row_shape, *result.shape[1:]))
 
     def chunks(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
         """The rows in order, in parts whose temporaries are of bounded size."""

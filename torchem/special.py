@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from .kernels import log_gamma
 from .numerics import holds_at_ends, may_hold
 
 __all__ = [
@@ -35,17 +36,17 @@ def log1m_exp(x: Tensor) -> Tensor:
 
 
 def log_factorial(counts: Tensor) -> Tensor:
-    """Many small counts are looked up, since lgamma takes ten times as long."""
+    """Many small counts are looked up, since log Γ takes several times as long."""
     n = counts.numel()
     if counts.requires_grad or not holds_at_ends(lambda ends: ends < n // 4, counts):
-        return (counts.double() + 1).lgamma()
+        return log_gamma(counts.double() + 1)
     table = torch.arange(1, int(counts.max()) + 2, dtype=torch.float64, device="cpu").lgamma_()
     return table.index_select(0, counts.int().flatten()).view(counts.shape)
 
 
 def log_rising_ratio(a: Tensor, b: Tensor) -> Tensor:
     """log Γ(a + b) - log Γ(a) - b log a, which vanishes as a grows."""
-    direct = (a + b).lgamma() - a.lgamma() - b * a.log()
+    direct = log_gamma(a + b) - log_gamma(a) - b * a.log()
     if not may_hold(a > _LARGE):
         return direct
 

@@ -174,6 +174,12 @@ def decoders(n: int, d: int) -> Iterator[Race]:
         te.Normal(mean=a, log_scale=b, covariance_type="diag"): lambda: distributions.Normal(
             a(given), b(given).exp()
         ),
+        te.Gamma(log_concentration=a, log_rate=b): lambda: distributions.Gamma(
+            a(given).exp(), b(given).exp()
+        ),
+        te.NegativeBinomial(log_mean=a, log_dispersion=b): lambda: distributions.NegativeBinomial(
+            (logs := b(given)).exp(), logits=a(given) - logs
+        ),
     }
     for model, peer in pairs.items():
         x = model.sample(given=given)

@@ -63,6 +63,8 @@ def as_tensor(value: Any, name: str = "x") -> Tensor:
 def as_rows(x: Any, n_features: int) -> tuple[Any, tuple[int, ...]]:
     """An array as `(n, n_features)`, and the shape of its rows."""
     shape = tuple(x.shape)
+    if shape[1:] == (n_features,):
+        return x, shape[:1]
     if n_features == 1 and len(shape) <= 1:
         return x.reshape(-1, 1), shape
     if not shape or shape[-1] != n_features:

@@ -36,12 +36,12 @@ class Batch(NamedTuple):
         """The batch, and the shape that its rows came in."""
         if aligned.pop("lengths", None) is not None:
             raise TypeError("lengths= is for an HMM; this model takes independent rows.")
-        if unknown := set(aligned) - set(_OWN_AXES):
+        if unknown := aligned.keys() - _OWN_AXES.keys():
             raise TypeError(
                 f"Unexpected keyword {unknown.pop()!r}; rows come with {list(_OWN_AXES)}."
             )
         x, shape = as_rows(x, n_features)
-        others = (as_aligned(aligned.get(name), name, shape, n) for name, n in _OWN_AXES.items())
+        others = [as_aligned(aligned.get(name), name, shape, n) for name, n in _OWN_AXES.items()]
         return Batch(x, *others), shape
 
     @property
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
         return sum(math.prod(array.shape[1:]) for array in fields if array is not None)
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
-        return Batch(*(None if array is None else function(array) for array in self))
+        return Batch(*[None if array is None else function(array) for array in self])
 
     def on(self, device: torch.device, plan: Plan) -> Rows:
         x, weight, given, labels, *others = self.map(lambda array: to_tensor(array).to(device))

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from ..draws import log_gamma_draws
 from ..hooks import Seen
+from ..kernels import log_gamma
 from ..numerics import finite, holds_at_ends, may_hold
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, OfDirichlet, Positive, Slot
 from ..special import beta_tails, inverse_digamma
@@ -22,7 +23,7 @@ _NEWTON_STEPS = 16
 
 
 def _log_beta(a: Tensor) -> Tensor:
-    return a.lgamma().sum(-1) - a.sum(-1).lgamma()
+    return log_gamma(a).sum(-1) - log_gamma(a.sum(-1))
 
 
 def _mean_logs(a: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ..data import Rows
 from ..derived import derived
 from ..draws import draw_like, log_gamma_draws
 from ..hooks import Seen, Share, Start
-from ..kernels import Fused, Gumbels
+from ..kernels import Fused, Gumbels, log_gamma
 from ..numerics import all_finite
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, Positive, Slot
 from ..special import gamma_tails, inverse_digamma, inverse_digamma_gap, log1m_exp
@@ -119,7 +119,7 @@ class Gamma(ExponentialFamily):
 
     def natural(self, concentration: Tensor, rate: Tensor) -> tuple[list[Tensor], Tensor]:
         a = concentration.exp()
-        return [a - 1, -rate.exp()], a.lgamma() - a * rate
+        return [a - 1, -rate.exp()], log_gamma(a) - a * rate
 
     def expected(self, concentration: Tensor, rate: Tensor) -> Tensor:
         return (concentration - rate).exp()

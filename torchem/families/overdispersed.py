@@ -14,7 +14,14 @@ from ..hooks import Request, Share, Start
 from ..kernels import KERNEL_CHUNKS, Fused, chunk_size
 from ..numerics import masked_product
 from ..parameters import Positive, Probability, Rate
-from ..special import beta_tails, digamma_gap, inverse_digamma_gap, log1m_exp, log_rising_ratio
+from ..special import (
+    beta_tails,
+    digamma_gap,
+    inverse_digamma_gap,
+    log1m_exp,
+    log_factorial,
+    log_rising_ratio,
+)
 from .arguments import Argument, Common, Reading
 from .columnwise import Columnwise, is_count
 from .exponential import ExponentialFamily
@@ -128,7 +135,7 @@ class NegativeBinomial(Columnwise):
 
     def log_pdf(self, x: Tensor, mean: Tensor, dispersion: Tensor) -> Tensor:
         r = dispersion.exp()
-        choices = log_rising_ratio(r, x) - (x + 1).lgamma()
+        choices = log_rising_ratio(r, x) - log_factorial(x)
         return choices + masked_product(mean, x) + (r + x) * logsigmoid(dispersion - mean)
 
     def expected(self, mean: Tensor, dispersion: Tensor) -> Tensor:

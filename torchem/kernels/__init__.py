@@ -5,6 +5,7 @@ from .chunks import FEWEST_ROWS, KERNEL_CHUNKS, chunk_size
 from .dispatch import Plan, select, select_host, select_operator, select_sampler
 from .entries import ENTRY_CHUNKS, entry_scores, serves_entries
 from .fused import Fused, FusedLinear
+from .gamma import log_gamma
 from .heads import head_scores
 from .products import times_rows
 from .scorers import Gaussians, Gumbels, Laplaces, Linear, Students, Table, Tempered
@@ -30,6 +31,7 @@ __all__ = [
     "chunk_size",
     "entry_scores",
     "head_scores",
+    "log_gamma",
     "operators",
     "over_rows",
     "plain",

@@ -16,6 +16,7 @@ __all__ = [
     "choose",
     "select",
     "select_host",
+    "select_module",
     "select_operator",
     "select_sampler",
 ]
@@ -103,7 +104,13 @@ def select_host(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:
     return None if plan.backend == "triton" else select(x, n_components, plan)
 
 
+def select_module(name: str, values: Tensor, fewest: int) -> ModuleType | None:
+    """One of the host's modules, for functions that have no plan; None for torch."""
+    if torch.compiler.is_compiling() or values.numel() < fewest:
+        return None
+    return _load(f"cpu.{name}") if choose(values, Plan(), True) else None
+
+
 def select_sampler(noise: Tensor) -> ModuleType | None:
     """The kernels that make these random values, or turn them into draws; None for torch."""
-    suits = choose(noise, Plan(), noise.numel() >= _MANY_DRAWS)
-    return _load("cpu.sampling") if suits else None
+    return select_module("sampling", noise, _MANY_DRAWS)
