@@ -129,3 +129,16 @@ def test_noise_does_not_take_the_clusters_components(k):
     x = truth.sample(5000)
     fit = te.em(beside_noise(te.GaussianMixture(k, 4, "diag")), x)
     assert fit.log_likelihood > truth(x).sum()
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_no_component_spreads_over_the_noise_while_two_clusters_share_one(nested):
+    centres = 80 * torch.rand(8, 2).double() - 40
+    x = centres.repeat(300, 1) + torch.randn(2400, 2).double()
+    x = torch.cat([x, 114 * torch.rand(240, 2).double() - 57])
+    parts = [te.GaussianMixture(8, 2)] if nested else [te.Normal(n_features=2) for _ in centres]
+    noise = {"low": [-57.0] * 2, "high": 57.0}
+    clusters = te.GaussianMixture(means=centres, covariances=1.0)
+    truth = te.Mixture([clusters, te.Uniform(**noise)], weights=[10 / 11, 1 / 11])
+    fit = te.em(te.Mixture([*parts, te.Uniform(**noise)]), x, seed=0)
+    assert fit.log_likelihood > truth(x).sum()

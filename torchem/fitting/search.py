@@ -29,6 +29,8 @@ _MANY_COMPONENTS = 8
 _HEAT, _FINAL = 5, 150
 # A candidate is out when it trails by this many times its gain over the last stretch.
 _STRETCH, _CATCH_UP = 4, 15
+# A component that has spread over the noise holds those rows narrowly, and this power drops them.
+_SURENESS = 8
 # Optima closer than this, in nats, count as the same.
 _SAME = 0.01
 # In multiply-adds: what a search may spend, or on a sample, where other work is waiting, for each
@@ -143,9 +145,9 @@ class Search:
         return reached.where(better, best)
 
     def _rows_of(self, model: Mixture, parts: list[int], spread: Tensor) -> Data:
-        """The sample, weighted by the posterior of some components."""
+        """The sample, weighted by how surely each row belongs to some components."""
         posterior = model.per_row(model.responsibilities, self.sample)[..., parts, :].sum(-2)
-        shares = posterior.reshape(-1, len(self.sample)).mean(0).clamp_min(1e-9)
+        shares = (posterior**_SURENESS).reshape(-1, len(self.sample)).mean(0).clamp_min(1e-9)
         rows = self.sample.but(weight=self.sample.weights() * shares, memo={})
         return Data.of(rows, spread, torch.Size())
 
@@ -157,14 +159,15 @@ class Search:
         parts, fitted = model.components, model.components.fitted()
         if len(fitted) < len(parts) and sum(parts[index].n_latent for index in fitted) > 1:
             data = self._rows_of(model, fitted, self.data.spread)
-            self._challenge(self._restarts(given, afresh, data), best)
+            best = self._challenge(self._restarts(given, afresh, data), best)
         unplaced = () if model.batch_shape else given.components.unplaced()
         for index, part, spread in parts.spreads(self.data.spread):
             many = isinstance(part, Mixture) and part.n_components >= _MANY_COMPONENTS
             if many and index in unplaced:
-                data = self._rows_of(model, [index], spread)
-                options = Options(max_iter=self.max_iter)
-                Search(part, data, next(iter(data)), options, self.generator).run(part)
+                data, trial = self._rows_of(model, [index], spread), copy.deepcopy(model)
+                own, options = trial.components[index], Options(max_iter=self.max_iter)
+                Search(own, data, next(iter(data)), options, self.generator).run(own)
+                best = self._challenge(trial.repeated(0, 1), best)
 
     def run(self, entrant: Model | None) -> None:
         """Leave the best start in the model. The values of an `entrant` compete too."""

@@ -56,7 +56,7 @@ def _entries(
                 odds = parameter * sign
                 small = exp(zero - magnitude(odds))
                 inverse = (zero + 1.0) / (small + 1.0)
-                score = where_greater(odds, 0.0, 0.0, odds) - log1p(small, small + 1.0, inverse)
+                score = where_greater(odds, 0.0, 0.0, odds) - log1p(small)
                 slope = where_greater(odds, 0.0, small, 1.0) * inverse * sign
             store(a, score)
             store(b, slope)

@@ -29,9 +29,10 @@ _LARGEST_RATIO, _LARGEST_LOG_SCALE = 1e37, 40.0
 
 
 @inlined
-def log1p(small: Any, whole: Any, inverse: Any) -> Any:
-    """From 1 + small and its reciprocal, with what that sum rounded away put back."""
-    return log(whole) + (small - (whole - 1.0)) * inverse
+def log1p(x: Any) -> Any:
+    """Of x ≥ 0. What 1 + x rounds away counts only below 1, where the slope is about 1 - x."""
+    whole = x + 1.0
+    return log(whole) + where_greater(x, 1.0, 0.0, (x - (whole - 1.0)) * (whole - x - x))
 
 
 @inlined
@@ -44,7 +45,7 @@ def normal_terms(deviation: Any, log_scale: Any, zero: Any) -> tuple[Any, Any, A
     return z * z * -0.5 - log_scale, z * inverse, z * z - 1.0
 
 
-@inner
+@inlined
 def score_diagonal(
     tile: Pointer, d: int, k: int, mean: Pointer, whitener: Pointer, whitener_stride: int,
     offset: Pointer, scores: Pointer, stride: int,
@@ -299,21 +300,24 @@ def add_staged_products(
 
 
 @inner
-def temper(d: int, k: int, tails: Pointer, scores: Pointer, stride: int, kept: Pointer) -> None:
+def temper(
+    d: int, k: int, tails: Pointer, scores: Pointer, stride: int, kept: Pointer, keeps: bool
+) -> None:
     """Turn a tile's scores of no offset into Student t's. `tails` has the offsets, then each df.
 
-    `kept` gets two vectors for each component: the u of `Tempered`, and the term of its excess.
+    If it `keeps`, each component has two vectors there: the u of `Tempered`, and its excess's term.
     """
     zero = wide_zero(scores)
     for component in range(k):
         df, score = tails[2 * k + component], scores + component * stride
         distance = load(score, zero) * -2.0
-        ratio, inverse = distance * (1 / df), (zero + 1.0) / (distance + df)
-        whole = where_greater(ratio, _LARGEST_RATIO, math.nan, ratio + 1.0)
-        logs = log1p(ratio, whole, inverse * df)
+        ratio = distance * (1 / df)
+        logs = log1p(where_greater(ratio, _LARGEST_RATIO, math.nan, ratio))
         store(score, logs * (-0.5 * (df + d)) + tails[k + component] + tails[component])
-        store(kept + 2 * component * lanes(zero), inverse * (df + d))
-        store(kept + (2 * component + 1) * lanes(zero), (zero + d - distance) * inverse + logs)
+        if keeps:
+            inverse, own = (zero + 1.0) / (distance + df), kept + 2 * component * lanes(zero)
+            store(own, inverse * (df + d))
+            store(own + lanes(zero), (zero + d - distance) * inverse + logs)
 
 
 @inner

@@ -42,6 +42,7 @@ from .gaussians import (
 )
 from .simd import (
     Pointer,
+    inlined,
     inner,
     lanes,
     lanes_above,
@@ -49,6 +50,7 @@ from .simd import (
     magnitude,
     pointer,
     store,
+    store_whole,
     total,
     where_greater,
     wide_zero,
@@ -91,7 +93,7 @@ def entry(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return compiled
 
 
-@inner
+@inlined
 def score_tile(
     full: bool | None, form: int | None, tile: Pointer, d: int, k: int, mean: Pointer,
     mean_stride: int, whitener: Pointer, whitener_stride: int, offset: Pointer, scores: Pointer,
@@ -168,7 +170,7 @@ def infer(
                 scores, width, centred,
             )  # fmt: skip
             if full is not None and tails.size:
-                temper(d, k, pointer(tails) + 3 * model * k, scores, width, scores + k * width)
+                temper(d, k, pointer(tails) + 3 * model * k, scores, width, scores, False)
             if wanted == NEAREST:
                 peak, best = load(scores, zero), zero
                 for component in range(1, k):
@@ -177,8 +179,11 @@ def infer(
                     peak = where_greater(score, peak, score, peak)
                 store(result, best)
                 store(scores, peak)
-                for lane in range(count):
-                    pointer(labels)[model * n + row + lane] = result[lane]
+                chosen = pointer(labels) + (model * n + row)
+                if count == width:
+                    store_whole(chosen, best)
+                for lane in range(count % width):
+                    chosen[lane] = result[lane]
             elif wanted != SCORES:
                 softmax(scores, width, k, ones, result)
             if wanted == POSTERIOR:
@@ -249,7 +254,7 @@ def accumulate(
                         offsets, scores, stride, centred,
                     )  # fmt: skip
                 if full is not None and tails.size:
-                    temper(d, k, pointer(tails) + 3 * model * k, scores, stride, kept)
+                    temper(d, k, pointer(tails) + 3 * model * k, scores, stride, kept, True)
                 if given_shares.size:
                     given = pointer(given_shares) + (model * k * n + row)
                     for component in range(k):

@@ -16,7 +16,7 @@ def _infer(x: Tensor, scorer: Scorer, wanted: int, *shape: int) -> tuple[Tensor,
     layout, out = Layout.of(x, scorer), x.new_empty(shape)
     labels = x.new_empty(shape if wanted == passes.NEAREST else 0, dtype=torch.int64)
     outputs = flat(out, x.dtype), flat(labels, torch.int64)
-    scratch_size = (4 * (layout.d + passes.GAP) + 3 * layout.k + 2) * layout.width
+    scratch_size = (4 * (layout.d + passes.GAP) + layout.k + 2) * layout.width
 
     def task(start: int, stop: int) -> None:
         passes.infer(start, stop, *layout, wanted, *outputs, buffer(scratch_size, x.dtype))

@@ -178,6 +178,14 @@ def store(context: Any, builder: Any, kinds: Any, address: Any, vector: Any) -> 
 
 
 @_primitive(lambda address, vector: types.void)
+def store_whole(context: Any, builder: Any, kinds: Any, address: Any, vector: Any) -> None:
+    """Write small whole numbers as int64."""
+    narrow, wide = (ir.VectorType(ir.IntType(bits), kinds[1].lanes) for bits in (32, 64))
+    numbers = builder.sext(builder.fptosi(vector, narrow), wide)
+    builder.store(numbers, builder.bitcast(address, wide.as_pointer()), align=4)
+
+
+@_primitive(lambda address, vector: types.void)
 def add_to(context: Any, builder: Any, kinds: Any, address: Any, vector: Any) -> None:
     """Add a vector to memory, at the memory's precision."""
     stored = Vector(kinds[0].dtype, kinds[1].lanes)

@@ -31,7 +31,7 @@ from .simd import (
 STAGED_ROWS = 128
 
 
-@inner
+@inlined
 def load_tile(x: Pointer, n: int, d: int, last: bool, spare: Pointer, tile: Pointer) -> None:
     """Transpose up to a tile of rows. Reads overrun, so the `last` of x are copied to `spare`."""
     step, width = lanes(narrow_zero(tile)), lanes(wide_zero(tile))
@@ -42,6 +42,9 @@ def load_tile(x: Pointer, n: int, d: int, last: bool, spare: Pointer, tile: Poin
         for i in range(size, width * d):  # repeat real rows, whose scores cannot overflow
             spare[i] = spare[i - d]
         x = spare
+    if d == 1:
+        store(tile, load(x, wide_zero(tile)))
+        return
     for row in range(0, width, step):
         for j in range(0, d, step * STRIP_BYTES // REGISTER_BYTES):
             transpose(x + (row * d + j), d, tile + (j * width + row), width)
@@ -83,7 +86,7 @@ def store_lanes(source: Pointer, n: int, target: Pointer) -> None:
             target[lane] = source[lane]
 
 
-@inner
+@inlined
 def softmax(scores: Pointer, stride: int, k: int, weight: Pointer, log_sum: Pointer) -> None:
     """Replace a tile's scores by their softmax times `weight`."""
     zero = wide_zero(scores)
