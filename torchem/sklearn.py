@@ -70,12 +70,11 @@ def _module_of(estimator: Any) -> modules.GaussianMixture:
     if not hasattr(estimator, "means_"):  # the whole check takes as long as a small prediction
         check_is_fitted(estimator)
     arrays = [np.asarray(getattr(estimator, name)) for name in _FITTED]
-    form = estimator.covariance_type, estimator.device, *(array.dtype for array in arrays)
-    kept = _MODULES.get(estimator)
-    if not (kept and kept[0] == form and all(map(np.array_equal, kept[1], arrays))):
-        copies = [array.copy() for array in arrays]
-        kept = _MODULES[estimator] = form, copies, from_sklearn(estimator, estimator.device)
-    return kept[2]
+    values = [(array.dtype, array.shape, array.tobytes()) for array in arrays]
+    form, kept = (estimator.covariance_type, estimator.device, values), _MODULES.get(estimator)
+    if not (kept and kept[0] == form):
+        kept = _MODULES[estimator] = form, from_sklearn(estimator, estimator.device)
+    return kept[1]
 
 
 @torch.no_grad()

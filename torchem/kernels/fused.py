@@ -30,7 +30,7 @@ _FROM_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 # Stands for a coefficient of -inf, which times 0 would be NaN.
 _IMPOSSIBLE = -1e30
-_FEWEST_KEPT = 12
+_COSTLY_COLUMNS, _MOST_KEPT = 12, 1 << 22
 
 
 def _overflowed(result: Tensor) -> bool:
@@ -106,9 +106,8 @@ def result_of(backend: Any, name: str, x: Tensor, scorer: Scorer) -> tuple[Tenso
 
 def _keeps_posterior(backend: ModuleType, x: Tensor, scorer: Scorer) -> bool:
     """Whether the backward pass would score again at great cost, and the posterior is small."""
-    d, dense = x.shape[1], isinstance(scorer, Gaussians) and scorer.full
-    small = d >= _FEWEST_KEPT and scorer.offset.numel() <= 2 * d
-    return dense and small and hasattr(backend, "normalize")
+    costly = isinstance(scorer, Gaussians) and scorer.full and x.shape[1] >= _COSTLY_COLUMNS
+    return costly and len(x) * scorer.offset.numel() <= _MOST_KEPT and hasattr(backend, "normalize")
 
 
 class _Kernel(torch.autograd.Function):
