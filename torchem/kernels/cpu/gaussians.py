@@ -281,8 +281,21 @@ def add_staged_products(
 ) -> None:  # fmt: skip
     """Of up to STAGED_ROWS deviations, each of which lies before itself times its share."""
     zero, stride = narrow_zero(stage), stage_stride(padded, stage)
-    for j in range(0, d, lanes(zero)):
-        for i in range(j & -8, d, 8):
+    step = lanes(zero)
+    for j in range(0, d, step):
+        # Below the diagonal, two vectors share each factor.
+        paired = (j + step) & -8 if j & step == 0 and j + step < d else d
+        for i in range(paired, d, 4):
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = zero
+            for m in range(n):
+                own, w = stage + (m * stride + j), stage + (m * stride + padded + i)
+                a, b = load(own, zero), load(own + step, zero)
+                a0, a1, a2, a3 = a0 + a * w[0], a1 + a * w[1], a2 + a * w[2], a3 + a * w[3]
+                b0, b1, b2, b3 = b0 + b * w[0], b1 + b * w[1], b2 + b * w[2], b3 + b * w[3]
+            for row, (a, b) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
+                add_to(second + ((i + row) * padded + j), a)
+                add_to(second + ((i + row) * padded + j + step), b)
+        for i in range(j & -8, 0 if j & step else paired, 8):
             s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zero
             for m in range(n):
                 z, w = load(stage + (m * stride + j), zero), stage + (m * stride + padded + i)
