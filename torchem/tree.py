@@ -120,8 +120,10 @@ class Tree(Hooks):
         module: Any = self
         while not module._parameters and module._modules:
             module = next(iter(module._modules.values()))
-        first = next(iter(module._parameters.values()), None)
-        return next(self.parameters()) if first is None else first
+        for first in module._parameters.values():
+            if first is not None:
+                return first
+        return next(self.parameters())
 
     # The tree.
 

@@ -36,7 +36,7 @@ class Batch(NamedTuple):
         """The batch, and the shape that its rows came in."""
         if aligned.pop("lengths", None) is not None:
             raise TypeError("lengths= is for an HMM; this model takes independent rows.")
-        if unknown := aligned.keys() - _OWN_AXES.keys():
+        if unknown := set(aligned) - set(_OWN_AXES):
             raise TypeError(
                 f"Unexpected keyword {unknown.pop()!r}; rows come with {list(_OWN_AXES)}."
             )

@@ -65,7 +65,7 @@ def scores(x: Tensor, scorer: Scorer) -> Tensor:
         return scorer.coefficients @ x.double().T + scorer.offset.unsqueeze(-1)
     if isinstance(scorer, Table):
         return scorer.cells[..., x.long()].sum(-1) + scorer.offset.unsqueeze(-1)
-    mean, whitener, offset = scorer[:3]
+    mean, whitener, offset = scorer.mean, scorer.whitener, scorer.offset
     if isinstance(scorer, Students):
         distance, df = (
             -2 * scores(x, Gaussians(mean, whitener, torch.zeros_like(offset))),
