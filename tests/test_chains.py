@@ -1,6 +1,7 @@
 """Every backend of `torchem.functional` against enumeration and the torch path."""
 
 import itertools
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch.testing import assert_close
 
 from torchem import functional
 
-BACKENDS = ["torch", "numba", pytest.param("triton", marks=pytest.mark.gpu)]
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is only for Linux")
+BACKENDS = ["torch", "numba", pytest.param("triton", marks=[pytest.mark.gpu, needs_triton])]
 SHAPES = {
     "fixed": lambda b, t: (),
     "sequence": lambda b, t: (b, 1),
@@ -98,6 +100,7 @@ def test_the_cpu_kernels_equal_torch(b, t, k, form, dtype, spread, two_threads):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["fixed", "both"])
+@needs_triton
 def test_triton_in_segments(form):
     terms, lengths = problem(2, 70, 2, form, 30)
     with torch.no_grad():

@@ -315,10 +315,10 @@ def measure(side: int, part: Callable[..., Iterator[Race]], *sizes: int) -> list
 def report(parts: list[tuple[Any, ...]] = PARTS) -> None:
     """A row gives its worst variant, and the median ratio over all of them."""
     rows = defaultdict(list)
-    ours, theirs = (
-        dict(itertools.chain(*isolated(measure, [(side, *part) for part in parts], bool(side))))
-        for side in (0, 1)
-    )
+    ours, theirs = {}, {}
+    for part in parts:  # the sides take turns, since a machine's speed drifts over minutes
+        for side, found in enumerate((ours, theirs)):
+            found.update(*isolated(measure, [(side, *part)], bool(side)))
     for (call, size, variant, peer), seconds in theirs.items():
         own = ours[call, size, variant, peer]
         rows[call, size, peer].append((seconds / own, variant, own))
