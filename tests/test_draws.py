@@ -21,7 +21,7 @@ LAWS = {"normal": stats.norm, "uniform": stats.uniform, "exponential": stats.exp
 @pytest.mark.parametrize("kind", LAWS)
 def test_standard_values_follow_their_law_and_never_repeat(kind, n):
     values = draw(kind, (n,), torch.float64, torch.device("cpu"), None)
-    assert stats.kstest(values, LAWS[kind].cdf).pvalue > 0.001 and len(values.unique()) == n
+    assert stats.kstest(values, LAWS[kind].cdf).pvalue > 0.01 and len(values.unique()) == n
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

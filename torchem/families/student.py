@@ -30,13 +30,6 @@ def _beyond_normal(df: Tensor, size: Tensor | int) -> Tensor:
     return log_rising_ratio(df / 2, size / 2 + 0 * df)
 
 
-@derived
-def _constants(df: Tensor, log_det: Tensor, size: Tensor | int) -> tuple[Tensor, Tensor]:
-    """The power of the density's kernel, and the log of its normalising constant."""
-    constant = _beyond_normal(df, size) - (log_det + size * math.log(2 * math.pi)) / 2
-    return (df + size) / 2, constant
-
-
 def _gap_offset(df: Tensor, size: Tensor | int) -> Tensor:
     """The part of E[g - 1 - log g], for a row's gamma variable g, that no distance changes."""
     return digamma_gap((df + size) / 2) - (size / df).log1p()
@@ -104,7 +97,8 @@ class StudentT(Elliptical):
     def _examine(self, rows: Rows) -> tuple[Tensor, Collect]:
         distance, log_det, size, collect = self.measure(rows)
         df = self._freedom(rows.given)
-        (half, constant), log_excess = _constants(df, log_det, size), (distance / df).log1p()
+        half, log_excess = (df + size) / 2, (distance / df).log1p()
+        constant = _beyond_normal(df, size) - (log_det + size * math.log(2 * math.pi)) / 2
 
         def sums(shares: Tensor) -> Any:
             precision = (df + size) / (df + distance)
