@@ -72,6 +72,31 @@ def test_many_counts_in_chunks():
         assert counts.var() == pytest.approx(rate, rel=0.04)
 
 
+MEANS = np.array([[1e-3, 0.3], [7.0, 19.0]])
+COUNTS = {
+    "poisson": (lambda: te.Poisson(rate=MEANS), stats.poisson(MEANS)),
+    "binomial": (
+        lambda: te.Binomial(total_count=[1, 40], probs=MEANS / 20),
+        stats.binom([1, 40], MEANS / 20),
+    ),
+    "negative-binomial": (
+        lambda: te.NegativeBinomial(mean=MEANS, dispersion=0.5),
+        stats.nbinom(0.5, 0.5 / (0.5 + MEANS)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_many_small_counts_come_from_a_table_of_their_whole_law(name):
+    model, law = COUNTS[name][0](), COUNTS[name][1]
+    steps = model._count_steps().detach().view(2, 2, -1).numpy()
+    size = steps.shape[-1]
+    expected = law.cdf(np.arange(size)[:, None, None])
+    np.testing.assert_allclose(np.moveaxis(steps, -1, 0), expected, atol=1e-13)
+    assert law.sf(size - 1).max() < 1e-16
+    assert (abs(model.sample(40_000).numpy().mean(0) - law.mean()) < 4 * law.std() / 200).all()
+
+
 def test_many_draws_of_several_trials():
     probs = np.array([0.2, 0.0, 0.8])
     for family in (te.Binomial, te.Multinomial):

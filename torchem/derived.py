@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from .memory import leaves_of
 from .numerics import is_traced
 
 __all__ = ["derived", "keeping"]
@@ -27,9 +28,7 @@ _CONSTANTS = None, True, False, torch.float32, torch.float64
 
 
 def _bytes(value: Any) -> int:
-    if isinstance(value, dict | tuple | list):
-        return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
-    return getattr(value, "nbytes", 0)
+    return sum(getattr(leaf, "nbytes", 0) for leaf in leaves_of(value))
 
 
 def _state(model: nn.Module) -> tuple[list[Any], list[Tensor]]:
@@ -49,7 +48,7 @@ def _suits(model: Any, tensors: list[Tensor]) -> bool:
     """Comparing on a device would wait for it, and a user's module may depend on anything."""
     dense = all(tensor.is_cpu and tensor.layout == torch.strided for tensor in tensors)
     small = dense and 4 * _bytes(tensors) <= _ROOM
-    return small and not any(family.predictors() for family in model.families())
+    return small and not any(family.has_modules for family in model.families())
 
 
 def _same(tensor: Tensor, copy: Tensor) -> bool:

@@ -70,7 +70,7 @@ class MixtureHead(Mixture):
                 )
         for module in template.modules():
             if isinstance(module, Model):
-                module.conditional = any(family.predictors() for family in module.families())
+                module.conditional = any(family.has_modules for family in module.families())
         super().__init__(
             template, n_components, logits=nn.Linear(in_features, n_components, **place)
         )

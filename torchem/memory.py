@@ -1,10 +1,11 @@
 """Refuse a model that cannot fit, before the system kills the process for it."""
 
 import os
+from typing import Any
 
 import torch
 
-__all__ = ["OUT_OF_MEMORY", "require_memory"]
+__all__ = ["OUT_OF_MEMORY", "leaves_of", "require_memory"]
 
 _REMEDY = "Use fewer components or features, or a smaller covariance_type such as 'diag'."
 OUT_OF_MEMORY = (
@@ -20,6 +21,14 @@ def _capacity(device: torch.device) -> float:
     return (
         torch.inf if os.name == "nt" else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     )
+
+
+def leaves_of(value: Any) -> list[Any]:
+    """What nested lists, tuples and dicts hold."""
+    if not isinstance(value, list | tuple | dict):
+        return [value]
+    parts = value.values() if isinstance(value, dict) else value
+    return [leaf for part in parts for leaf in leaves_of(part)]
 
 
 def require_memory(n_bytes: int, device: torch.device) -> None:

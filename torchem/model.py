@@ -301,9 +301,8 @@ class Model(Tree):
     def present(self, result: Tensor, row_shape: Any) -> Tensor:
         """A hook's result with the rows first, in the model's dtype."""
         result = result.movedim(-1, 0) if result.ndim > 1 else result
-        if result.is_floating_point():
-            result = result.double() if self.dtype == torch.float64 else result.float()
-        result = dense(result)
+        dtype = torch.float64 if self.dtype == torch.float64 else torch.float32
+        result = dense(result, dtype if result.is_floating_point() else None)
         return result if len(row_shape) == 1 else result.view((*row_shape, *result.shape[1:]))
 
     def chunks(self, blocks: Iterable[Rows]) -> Iterator[Rows]:

@@ -94,8 +94,10 @@ def finite(difference: Tensor) -> Tensor:
     return difference.nan_to_num(0.0, 0.0, 0.0)
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """`contiguous`. torch's special copy for a transposed matrix is slow for a narrow one."""
+def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`contiguous`, in a dtype. torch's copy of a transposed matrix is slow for a narrow one."""
+    if dtype is not None and dtype != tensor.dtype:
+        return tensor.to(dtype, memory_format=torch.contiguous_format)
     if tensor.is_contiguous() or tensor.ndim != 2 or not _is_readable(tensor):
         return tensor.contiguous()
     narrow = min(tensor.shape) <= _NARROW and tensor.numel() >= _MANY_ENTRIES

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .kernels import log_gamma
+from .kernels import digamma, log_gamma
 from .numerics import holds_at_ends, may_hold
 
 __all__ = [
@@ -62,7 +62,7 @@ def digamma_gap(a: Tensor) -> Tensor:
     """log a - ψ(a), which is about 1 / 2a."""
     inverse = 1 / a
     series = inverse * (0.5 + inverse * (1 / 12 - inverse * inverse / 120))
-    return series.where(a > _LARGE, a.log() - a.digamma())
+    return series.where(a > _LARGE, a.log() - digamma(a))
 
 
 def inverse_digamma_gap(gap: Tensor) -> Tensor:

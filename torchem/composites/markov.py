@@ -201,7 +201,7 @@ class Markov(Switch):
                 (count.sum() / sequences.sum()).clamp_min(1)
             )
             pairs = like[1]
-            if not self.moves.predictors():
+            if not self.moves.has_modules:
                 pairs = (counts * (1 - sequences / count.unsqueeze(-1))).unsqueeze(
                     -1
                 ) * self.moves.log_probs().exp()
@@ -251,7 +251,7 @@ class Markov(Switch):
         result = self.emissions.information(counts, below)
         if self.entry is not None:
             result |= self.entry.information(count / seen.length)
-        if self.moves.predictors():
+        if self.moves.has_modules:
             own = self.moves.curvatures(**self.moves.raws(seen.rows.given))["probs"]
             return result | self.moves.from_curvatures(
                 {"probs": own * posterior.mT.unsqueeze(-1)}, count, seen

@@ -9,11 +9,11 @@ from torch.distributions import ComposeTransform, ExpTransform, Transform
 from typing_extensions import Unpack
 
 from ..data import Rows
-from ..families import Normal
+from ..families import Normal, monomials
 from ..families.arguments import Common, Reading, Shape
 from ..families.covariance import Scatter
 from ..families.elliptical import Elliptical
-from ..kernels import Fused
+from ..kernels import Fused, select_host
 from ..model import Model
 from ..numerics import all_finite, all_hold, holds_at_ends, weighted_total
 from ..parameters import Device, Positive, Slot
@@ -74,15 +74,18 @@ class Transformed(Composite):
                 inside = inside & (x != getattr(codomain, end))
         return inside
 
+    def _is_invertible(self, x: Tensor) -> Tensor:
+        return self._in_range(x := x.double()) & self.transform.inv(x).isfinite()
+
     def _split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Whether x is in range, then x with a stand-in where it is not, and that one's inverse."""
-        x = x.double()
-        y = self.transform.inv(x)
+        # A bijection of one column is monotone, so the ends speak for all values.
+        whole = self._by_column and holds_at_ends(self._is_invertible, x)
+        y = self.transform.inv(x := x.double())
+        if whole:
+            return x.new_ones(1, 1, dtype=torch.bool), x, y
         if self._by_column:
-            # A bijection of one column is monotone, so its range is an interval.
-            if (finite := all_finite(y)) and holds_at_ends(self._in_range, x):
-                return x.new_ones(1, 1, dtype=torch.bool), x, y
-            inside = self._in_range(x) if finite else self._in_range(x) & y.isfinite()
+            inside = self._in_range(x) if all_finite(y) else self._in_range(x) & y.isfinite()
         else:
             inside = (self.transform.codomain.check(x) & y.isfinite().all(-1)).unsqueeze(-1)
         if not all_hold(inside):
@@ -114,7 +117,7 @@ class Transformed(Composite):
                     terms.where(inside, torch.inf).masked_fill(absent, 0.0),
                     y.masked_fill(absent, torch.nan),
                 )
-            return rows.but(x=y), -terms.sum(-1)
+            return rows.but(x=y), terms.sum(-1).neg_()
 
         return rows.remember((self.token, "inverted"), compute)
 
@@ -213,6 +216,8 @@ class LogNormal(Transformed):
     -0.9189
     """
 
+    base: _OfLogs
+
     def __init__(
         self, *, loc: Any = None, scale: Any = None, log_scale: Any = None, **common: Unpack[Common]
     ) -> None:
@@ -228,6 +233,21 @@ class LogNormal(Transformed):
 
     def named_slots(self) -> dict[str, Slot]:
         return self.base.named_slots()
+
+    def _score_directly(self, rows: Rows, log_weights: Tensor | None) -> Fused | None:
+        """By a kernel that takes the logs itself. A fit keeps them between passes instead."""
+        backend = select_host(rows.x, self.batch_shape.numel(), rows.plan)
+        if not (backend and rows.plan.scoring) or self.base.has_modules:
+            return None
+        linear = monomials.of_logs(self.base.gaussians(log_weights), rows.x.dtype)
+        return Fused(backend, rows.x.double(), linear) if linear and linear.covers(rows.x) else None
+
+    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
+        return self._score_directly(rows, log_weights) or super().fuse(rows, log_weights)
+
+    def log_density(self, rows: Rows) -> Tensor:
+        fused = self._score_directly(rows, None)
+        return fused.scores() if fused else super().log_density(rows)
 
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None

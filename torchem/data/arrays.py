@@ -47,13 +47,12 @@ def to_tensor(array: Array) -> Tensor:
     kind, size = array.dtype.kind, array.dtype.itemsize
     # torch has little arithmetic for the wide unsigned types, and no long double.
     dtype = np.float64 if size > 8 or (kind == "u" and size > 1) else array.dtype.newbyteorder("=")
-    by_column = array.ndim == 2 and array.flags.f_contiguous  # as in a DataFrame
-    array = np.require(array, dtype, ["F" if by_column else "C", "A"])
+    array = np.require(array, dtype, ["A"])
     if not array.flags.writeable:  # torch has no read-only tensors, but data is never written to
         interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
-    # NumPy calls an axis of size one contiguous whatever its stride.
-    return dense(torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array))
+    suits = all(stride >= 0 and not stride % array.itemsize for stride in array.strides)
+    return dense(torch.from_numpy(array if suits else array.copy()))
 
 
 def as_tensor(value: Any, name: str = "x") -> Tensor:

@@ -94,7 +94,7 @@ class Dataset(Data):
 
     def _convert(self, piece: Batch, dtype: torch.dtype) -> Rows:
         rows = piece.on(self.device, self.plan)
-        return rows.but(x=dense(rows.x).to(dtype))
+        return rows.but(x=dense(rows.x, dtype))
 
     def take(self, positions: Tensor, seen: int = 0) -> Rows:
         rows = super().take(positions, self._before)

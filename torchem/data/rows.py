@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Plan, chunk_size
+from ..memory import leaves_of
 from ..ranks import Ranks
 
 __all__ = ["Data", "Rows", "Tally", "spaced_positions", "stretches"]
@@ -19,12 +20,6 @@ T = TypeVar("T")
 
 # Consecutive steps that a sample of sequences takes at a time.
 _WINDOW = 128
-
-
-def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for part in value for leaf in _leaves(part)]
-    return [value]
 
 
 def _offsets(step: Any) -> Tensor:
@@ -121,7 +116,7 @@ class Rows:
             return self.memo[key]
         with torch.inference_mode(False):  # a later pass may take gradients
             value = compute()
-        leaves, home = _leaves(value), self.x.untyped_storage()
+        leaves, home = leaves_of(value), self.x.untyped_storage()
         tensors = (leaf.x if isinstance(leaf, Rows) else leaf for leaf in leaves)
         size = sum(
             t.nbytes for t in tensors if isinstance(t, Tensor) and t.untyped_storage() is not home

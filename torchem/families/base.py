@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from ..data import Data, Rows
-from ..derived import derived
 from ..draws import rows_at
 from ..hooks import Finding, Request, Seen, Share, Start
 from ..kernels import serves_entries
@@ -71,9 +70,9 @@ class Family(Model):
         return {name: slot for name, slot in self.slots.items() if isinstance(slot, Predictor)}
 
     @property
-    @derived
     def has_modules(self) -> bool:
-        return bool(self.predictors())
+        slots = self._modules["slots"]._modules  # type: ignore[union-attr]
+        return any(isinstance(slot, Predictor) for slot in slots.values())
 
     def named_slots(self) -> dict[str, Slot]:
         named: dict[str, Slot] = {}
@@ -85,7 +84,7 @@ class Family(Model):
         return named
 
     def closed_form_slots(self) -> list[Slot]:
-        if self.predictors():
+        if self.has_modules:
             return []
         slots = (self.slots[name] for name in self.closed_form if self.absorbs_prior(name))
         return [slot for slot in slots if not slot.frozen]
@@ -247,7 +246,7 @@ class Family(Model):
     def initialize(self, start: Start, share: Share) -> None:
         if not any(slot in start.request.slots for slot in self.find()):
             return
-        if self.predictors():
+        if self.has_modules:
             self._start_from_constants(start, share)
             return
 
@@ -288,7 +287,7 @@ class Family(Model):
     @property
     def measures_information(self) -> bool:
         """Whether `information` needs to see rows."""
-        return bool(self.predictors()) or self.information_is_rough
+        return self.has_modules or self.information_is_rough
 
     @property
     def information_is_rough(self) -> bool:

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from ..data import Rows
 from ..draws import binomial_draws, draw_like
 from ..hooks import Seen
-from ..kernels import ENTRY_CHUNKS, entry_scores
+from ..kernels import ENTRY_CHUNKS, entry_scores, largest_count, row_sums
 from ..numerics import all_finite
 from ..parameters import (
     LONGEST_LOG_STEP,
@@ -23,7 +23,7 @@ from ..parameters import (
 )
 from ..special import beta_tails, log_factorial
 from .arguments import Argument, Common, Reading, resolve_size
-from .columnwise import Columnwise, are_counts, is_count
+from .columnwise import Columnwise, is_count
 from .exponential import ExponentialFamily
 
 __all__ = ["Bernoulli", "Binomial", "Multinomial"]
@@ -141,7 +141,8 @@ class Binomial(Bernoulli):
 
     support, torch_class = "counts from 0 to total_count", torch.distributions.Binomial
     plain_density, plain_width = ExponentialFamily.plain_density, ExponentialFamily.plain_width
-    fused_width = ExponentialFamily.fused_width
+    fused_width, draws_by_table = ExponentialFamily.fused_width, True
+    log_pdf = ExponentialFamily.log_pdf  # type: ignore[assignment]
 
     def __init__(
         self, *, total_count: Any, probs: Any = None, logits: Any = None, **common: Unpack[Common]
@@ -164,7 +165,8 @@ class Binomial(Bernoulli):
     def log_base(self, x: Tensor) -> Tensor:
         x = x.double()
         n = self.trials(x) + x.new_zeros(1)
-        return log_factorial(n) - log_factorial(x) - log_factorial(n - x)
+        # A table also holds the counts that only other columns reach.
+        return log_factorial(n) - log_factorial(x) - log_factorial((n - x).clamp_min(0))
 
     def simulate(self, generator: torch.Generator | None, p: Tensor) -> Tensor:
         return binomial_draws(self.trials(p) + torch.zeros_like(p), p, generator)
@@ -207,12 +209,12 @@ class Multinomial(ExponentialFamily):
         return is_count(x)
 
     def supports(self, x: Tensor) -> Tensor:
-        if are_counts(x):
+        if largest_count(x) < torch.inf:
             return x.new_ones(len(x), 1, dtype=torch.bool)
         return is_count(x).all(-1, keepdim=True)
 
-    def log_base(self, x: Tensor) -> Tensor:
-        return log_factorial(x.sum(-1, True, dtype=torch.float64)) - log_factorial(x).sum(-1, True)
+    def row_base(self, x: Tensor) -> Tensor:
+        return log_factorial(row_sums(Tensor.double, x)) - row_sums(log_factorial, x)
 
     def natural(self, probs: Tensor) -> tuple[list[Tensor], Tensor]:
         return [probs.log_softmax(-1)], torch.zeros_like(probs[..., :1])
@@ -233,7 +235,7 @@ class Multinomial(ExponentialFamily):
     def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
         assert seen is not None
         trials = seen.shares * seen.rows.x.nansum(-1, dtype=torch.float64)
-        if self.predictors():
+        if self.has_modules:
             return super().information(count, Seen(seen.rows, trials, seen.memo))
         slot = self.slots["probs"]
         return {slot: OfLogits(trials.sum(-1, True) * slot(), LONGEST_LOG_STEP)}

@@ -62,7 +62,7 @@ class Categorical(Columnwise):
         slot = self.slots["probs"]
         if getattr(slot, "keyword", None) == "logits":
             return slot.module
-        return self.probs.log() if self.predictors() else self.log_probs().to(self.dtype)
+        return self.probs.log() if self.has_modules else self.log_probs().to(self.dtype)
 
     @derived
     def log_probs(self) -> Tensor:
@@ -71,10 +71,10 @@ class Categorical(Columnwise):
     def supports(self, x: Tensor) -> Tensor:
         return is_count(x) & (x < self.n_categories)
 
-    def unsupported(self, x: Tensor) -> tuple[Tensor, str]:
+    def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
         remedy = "recode that column, or raise n_categories"
-        bad, _ = super().unsupported(x)
-        return bad, f"The categories are 0 to {self.n_categories - 1}: {remedy}."
+        found = super().unsupported(x)
+        return found and (found[0], f"The categories are 0 to {self.n_categories - 1}: {remedy}.")
 
     def _cells(self, rows: Rows) -> tuple[Tensor, Tensor]:
         """Each entry's index in the flattened table, or just past it if unobserved; the verdict."""
@@ -125,13 +125,13 @@ class Categorical(Columnwise):
         return counts[..., :-1].unflatten(-1, (self.n_features, self.n_categories))
 
     def expected_statistics(self, count: Tensor) -> Any:
-        return () if self.predictors() else count[..., None, None] * self.slots["probs"]()
+        return () if self.has_modules else count[..., None, None] * self.slots["probs"]()
 
     def absorbs_prior(self, name: str) -> bool:
         return name not in self.priors or isinstance(self.priors[name], Conjugate)
 
     def anchors(self, count: float) -> dict[str, Prior]:
-        if self.predictors():
+        if self.has_modules:
             return super().anchors(count)
         counts = count * self.slots["probs"]()
         return {"probs": Conjugate(counts, None, counts.new_zeros(()))}
@@ -149,7 +149,7 @@ class Categorical(Columnwise):
         return {"probs": p * (1 - p) * (c / max(c - 1, 1))}
 
     def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
-        if self.predictors():
+        if self.has_modules:
             return super().information(count, seen)
         slot = self.slots["probs"]
         return {slot: OfLogits(count[..., None, None] * slot(), LONGEST_LOG_STEP)}
@@ -192,7 +192,7 @@ class Categorical(Columnwise):
 
     def centres(self) -> Tensor | None:
         slot = self.slots["probs"]
-        if self.predictors() or slot.is_placeholder:
+        if self.has_modules or slot.is_placeholder:
             return None
         return (slot() @ self._embeddings().double()).flatten(-2)
 

@@ -1,6 +1,6 @@
 """Families that are written one entry at a time, with parameters that broadcast."""
 
-from collections.abc import Callable
+import math
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,23 +9,24 @@ from torch import Tensor, distributions
 
 from ..data import Rows
 from ..derived import derived
+from ..draws import steps_of, table_draws
 from ..hooks import Collect, Request, Start
-from ..kernels import KERNEL_CHUNKS, Fused, chunk_size, select_host
+from ..kernels import KERNEL_CHUNKS, Fused, chunk_size, largest_count, select_host
 from ..numerics import all_hold, dense, holds_at_ends
 from ..parameters import Slot
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family, average
 
-__all__ = ["Columnwise", "Screened", "are_counts", "is_count"]
+__all__ = ["Columnwise", "Screened", "is_count"]
+
+
+_FEWEST_TABLE_DRAWS, _MOST_STEPS = 1 << 17, 1 << 16
+# Beyond a count of this log-probability, the whole tail is below float64's rounding.
+_LOG_NEVER = -48.0
 
 
 def is_count(x: Tensor) -> Tensor:
     return x.frac().abs_().sub_(x.clamp_max(0)).logical_not()
-
-
-def are_counts(x: Tensor, within: Callable[[Tensor], Tensor] = is_count) -> bool:
-    """A quick test for many entries, of an interval's whole numbers. False for few."""
-    return holds_at_ends(within, x) and not any(x.frac().aminmax())
 
 
 def _by_column(x: Tensor) -> Tensor:
@@ -52,6 +53,8 @@ class Columnwise(Family):
     """
 
     joint = branches = False
+    # Whether it has counts, which `simulate` draws more slowly than a search of a table.
+    draws_by_table = False
     # Completes "A Poisson takes only ...".
     support = "finite values"
     torch_class: ClassVar[Any] = None
@@ -95,7 +98,11 @@ class Columnwise(Family):
         """A quick test for many entries, where the support is an interval or its whole numbers."""
         if self.joint or self.branches:
             return False
-        return are_counts(x, self.supports) if self.discrete else holds_at_ends(self.supports, x)
+        if not self.discrete:
+            return holds_at_ends(self.supports, x)
+        if (largest := largest_count(x)) == math.inf:
+            return False
+        return all_hold(self.supports(x.new_tensor([[0], [largest]]).expand(2, x.shape[1])))
 
     def screen(self, x: Tensor, integrates: bool) -> Screened:
         if self._supports_all(x.detach()) or all_hold(inside := self.supports(x.detach())):
@@ -226,9 +233,31 @@ class Columnwise(Family):
     def _draw_values(self, given: Tensor | None) -> dict[str, Tensor]:
         return self.for_draws(**self.raws(given))
 
+    @derived
+    def _count_steps(self) -> Tensor | None:
+        """The distribution functions `(M, D, C)`, if a short table holds all but their rounding."""
+        raws, size = self.raws(), 32
+        means = self.expected(**raws)
+        while size * means.numel() <= _MOST_STEPS:
+            counts = torch.arange(size, dtype=torch.float64, device=self.device).unsqueeze(1)
+            counts = counts.expand(-1, self.n_features)
+            logs = self.log_pdf(counts, **raws).where(self.supports(counts), -torch.inf)
+            if means.max() < size and logs[..., -1, :].max() < _LOG_NEVER:
+                return steps_of(logs.exp().mT.reshape(-1, self.n_features, size))
+            size *= 2
+        return None
+
     def generate(
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
+        many = index.is_cpu and index.shape[0] * self.n_features >= _FEWEST_TABLE_DRAWS
+        if (
+            many
+            and self.draws_by_table
+            and not self.conditional
+            and (steps := self._count_steps()) is not None
+        ):
+            return table_draws(steps, index, generator)
         values, size = self._draw_values(given), chunk_size(index, self.n_features / 2)
         if self.conditional or size >= len(index):
             return self.simulate(generator, **self.pick(values, index))
@@ -258,7 +287,7 @@ class Columnwise(Family):
         return average(self.expected(**self.raws(rows.given)), shares, axes)
 
     def narrow(self, columns: list[int], known: Rows | None) -> None:
-        if self.joint or self.predictors():
+        if self.joint or self.has_modules:
             super().narrow(columns, known)
         index, axis = torch.tensor(columns, device=self.device), len(self.batch_shape)
         for slot in self.slots.values():
@@ -266,18 +295,18 @@ class Columnwise(Family):
             slot.event_shape = slot.raw.shape[axis:]
         self.n_features, self.priors = len(columns), {}
 
-    def unsupported(self, x: Tensor) -> tuple[Tensor, str]:
+    def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
         x = (
             x
             if x.is_floating_point() and x.element_size() > 2
             else x.to(torch.float32 if x.element_size() <= 2 else torch.float64)
         )
-        bad = ~self.supports(x)
-        if bad.any():
-            bad &= ~self._absent(x)
-            if self.joint:  # blame the entry that breaks the rule, where one does
-                odd = ~self.supports_entries(x)
-                bad = bad & (odd | ~odd.any(-1, keepdim=True))
+        if self._supports_all(x) or not (bad := ~self.supports(x)).any():
+            return None
+        bad &= ~self._absent(x)
+        if self.joint:  # blame the entry that breaks the rule, where one does
+            odd = ~self.supports_entries(x)
+            bad = bad & (odd | ~odd.any(-1, keepdim=True))
         return bad.expand_as(x), f"A {type(self).__name__} takes only {self.support}."
 
     def supports_entries(self, x: Tensor) -> Tensor:

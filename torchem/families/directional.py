@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from ..data import Rows
 from ..draws import draw_like, log_gamma_draws
+from ..kernels import OfAngles
 from ..numerics import finite, may_hold
 from ..parameters import Angle, Direction, Positive
 from ..special import sphere_integrals
@@ -84,7 +85,7 @@ class VonMises(_Directional):
     5.98882
     """
 
-    n_terms, torch_class = 2, torch.distributions.VonMises
+    n_terms, scorer, torch_class = 2, OfAngles, torch.distributions.VonMises
 
     def __init__(
         self,
@@ -96,9 +97,6 @@ class VonMises(_Directional):
     ) -> None:
         forms = {"concentration": concentration, "log_concentration": log_concentration}
         super().__init__(common, Argument(Angle(), {"loc": loc}), Argument(Positive(), forms))
-
-    def terms(self, x: Tensor) -> list[Tensor]:
-        return [x.cos(), x.sin()]
 
     def natural(self, loc: Tensor, concentration: Tensor) -> tuple[list[Tensor], Tensor]:
         kappa = concentration.exp()

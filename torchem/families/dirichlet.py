@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from ..draws import log_gamma_draws
 from ..hooks import Seen
-from ..kernels import log_gamma
+from ..kernels import OfFractions, OfShares, log_gamma
 from ..numerics import finite, holds_at_ends, may_hold
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, OfDirichlet, Positive, Slot
 from ..special import beta_tails, inverse_digamma
@@ -51,7 +51,7 @@ class Dirichlet(ExponentialFamily):
     tensor(2.)
     """
 
-    closed_form, joint, safe = ("concentration",), True, 1.0
+    closed_form, joint, safe, scorer = ("concentration",), True, 1.0, OfShares
     support, torch_class = "rows of positive values that sum to 1", torch.distributions.Dirichlet
     sharpness: ClassVar = {"concentration": 0.5}
     concentration, log_concentration = Reading(), Reading("concentration")
@@ -69,9 +69,6 @@ class Dirichlet(ExponentialFamily):
         whole = (x.sum(-1, True) - 1).abs() <= 0.011
         return whole if holds_at_ends(self.supports_entries, x) else whole & (x > 0).all(-1, True)
 
-    def terms(self, x: Tensor) -> list[Tensor]:
-        return [(x / x.sum(-1, True)).log_()]  # rounded proportions are put back on the simplex
-
     def natural(self, concentration: Tensor) -> tuple[list[Tensor], Tensor]:
         return [concentration.expm1()], _log_beta(concentration.exp()).unsqueeze(-1)
 
@@ -86,7 +83,7 @@ class Dirichlet(ExponentialFamily):
         return {"concentration": a * a * (a.polygamma(1) - a.sum(-1, True).polygamma(1))}
 
     def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
-        if self.predictors():
+        if self.has_modules:
             return super().information(count, seen)
         slot = self.slots["concentration"]
         return {slot: OfDirichlet(slot(), count.unsqueeze(-1))}
@@ -119,7 +116,7 @@ class Beta(ExponentialFamily):
 
     closed_form, safe, n_terms = ("concentration1", "concentration0"), 0.5, 2
     support = "values strictly between 0 and 1: model the ends with a PointMass beside it"
-    torch_class = torch.distributions.Beta
+    torch_class, scorer = torch.distributions.Beta, OfFractions
     sharpness: ClassVar = {"concentration1": 0.25, "concentration0": 0.25}
     concentration1, log_concentration1 = Reading(), Reading("concentration1")
     concentration0, log_concentration0 = Reading(), Reading("concentration0")
@@ -140,9 +137,6 @@ class Beta(ExponentialFamily):
     def supports(self, x: Tensor) -> Tensor:
         return (x > 0) & (x < 1)
 
-    def terms(self, x: Tensor) -> list[Tensor]:
-        return [x.log(), (-x).log1p()]
-
     def natural(self, **raws: Tensor) -> tuple[list[Tensor], Tensor]:
         a = _paired(**raws)
         return list((a - 1).unbind(-1)), _log_beta(a)
@@ -162,7 +156,7 @@ class Beta(ExponentialFamily):
         return dict(zip(raws, self._fisher(**raws).diagonal(dim1=-2, dim2=-1).unbind(-1)))
 
     def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
-        if self.predictors():
+        if self.has_modules:
             return super().information(count, seen)
         slots, matrix = self.slots.values(), self._fisher(**self.constants())
         joint: Any = Joint(

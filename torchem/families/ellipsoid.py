@@ -12,6 +12,7 @@ from ..data import Rows
 from ..derived import derived
 from ..draws import draw, rows_at
 from ..kernels import Fused, Gaussians, Plan, plain, select, select_host
+from ..numerics import dense
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments
 from . import factors
@@ -127,6 +128,8 @@ class Ellipsoid(Family):
     def mahalanobis(self, x: Any, *, given: Any = None, backend: str = "auto") -> Tensor:
         """The squared Mahalanobis distance of each row, `(*rows, *batch_shape)`."""
         rows, shape = self.read(x, backend, given=given)
+        if self._has_gaps(rows):  # no kernel gives their distances, so chunks must suit torch
+            rows.plan.backend = "torch"
         return self.present(self.per_row(lambda chunk: self.measure(chunk).distance, rows), shape)
 
     # Distances.
@@ -134,7 +137,7 @@ class Ellipsoid(Family):
     def _has_gaps(self, rows: Rows) -> bool:
         integrates = self.missing or rows.plan.gaps
         return integrates and rows.remember(
-            "has gaps", lambda: bool(rows.x.sum().isnan() and rows.x.isnan().any())
+            "has gaps", lambda: bool(len(rows) and rows.x.amax().isnan())
         )
 
     def _is_plain(self, rows: Rows) -> bool:
@@ -150,7 +153,7 @@ class Ellipsoid(Family):
 
     def _expands(self, rows: Rows) -> bool:
         """Whether `factors` serves."""
-        if not self.structure.rank or self.predictors() or self._has_gaps(rows):
+        if not self.structure.rank or self.has_modules or self._has_gaps(rows):
             return False
         large = rows.x.numel() * self.batch_shape.numel() >= _FEWEST_EXPANDED
         return large and self._cancels_little(rows.x.dtype)
@@ -233,7 +236,7 @@ class Ellipsoid(Family):
         """With the location, `(*batch, D, n)` or with 1 in place of n."""
         raws, full, gaps = self.raws(rows.given), self.structure.full, None
         centre = raws[self.names[0]].mT
-        z = rows.x.T.to(torch.float64, memory_format=torch.contiguous_format) - centre
+        z = dense(rows.x.T, torch.float64) - centre
         if self._has_gaps(rows):
             gaps = rows.remember(("gaps", full), lambda: Gaps.of(rows.x, full))
             z = z.masked_fill_(gaps.mask, 0.0)
@@ -354,7 +357,7 @@ class Ellipsoid(Family):
         return average((survey.filled + centre).mT, shares, axes)
 
     def narrow(self, columns: list[int], known: Rows | None) -> None:
-        if self.predictors():
+        if self.has_modules:
             super().narrow(columns, known)
         centre, raw = self.location.read(), self.scatter.read()
         if known is not None:

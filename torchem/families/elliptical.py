@@ -64,7 +64,7 @@ class Elliptical(Ellipsoid):
         return of_scatter, -0.5 * (rows.mean_count * distance + log_det + constant)
 
     def anchors(self, count: float) -> dict[str, Prior]:
-        if self.predictors():
+        if self.has_modules:
             return super().anchors(count)
         raw = self.scatter.read()
         sharing = self.batch_shape.numel() // self.scatter.batch_shape.numel()
@@ -310,9 +310,7 @@ class Elliptical(Ellipsoid):
         return dict(zip(self.names, (self.structure.precisions(raw, d), of_scatter)))
 
     def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
-        result = (
-            super().information(count, seen) if len(self.slots) > 2 or self.predictors() else {}
-        )
+        result = super().information(count, seen) if len(self.slots) > 2 or self.has_modules else {}
         if isinstance(self.scatter, Slot):
             count = count.unsqueeze(-1)
             pooled = self._pool(count) if self.tied else count

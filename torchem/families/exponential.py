@@ -1,6 +1,6 @@
 """Exponential families, whose scores are one matrix product with terms of the data."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -8,8 +8,14 @@ from torch import Tensor
 from ..data import Rows
 from ..derived import derived
 from ..hooks import Request
-from ..kernels import KERNEL_CHUNKS, Fused, FusedLinear, Linear, select
-from ..numerics import all_finite, finite, is_traced, log_product, masked_product
+from ..kernels import KERNEL_CHUNKS, Fused, FusedLinear, Linear, row_sums, select
+from ..numerics import (
+    all_hold,
+    finite,
+    is_traced,
+    log_product,
+    masked_product,
+)
 from ..priors import Anchor, Conjugate, Prior
 from ..statistics import Moments
 from .columnwise import Columnwise
@@ -36,12 +42,18 @@ class ExponentialFamily(Columnwise):
     # The slot whose Dirichlet, Beta or Gamma prior `pseudo_statistics` serves.
     conjugate: str | None = None
     n_terms = 1
+    scorer: ClassVar[Any] = Linear
 
     def terms(self, x: Tensor) -> list[Tensor]:
-        return [x]
+        return self.scorer.terms(x)
 
-    def log_base(self, x: Tensor) -> Tensor | None:
-        return None
+    def log_base(self, x: Tensor) -> Tensor:
+        """Of each count. It must be 0 for the `safe` one."""
+        return x.new_zeros(())
+
+    def row_base(self, x: Tensor) -> Tensor | None:
+        has_base = type(self).log_base is not ExponentialFamily.log_base
+        return row_sums(self.log_base, x) if has_base else None
 
     def natural(self, **raws: Tensor) -> tuple[list[Tensor], Tensor]:
         """The terms' coefficients, and the log-partition."""
@@ -70,6 +82,10 @@ class ExponentialFamily(Columnwise):
 
     # Scores and sums.
 
+    def log_pdf(self, x: Tensor, **raws: Tensor) -> Tensor:
+        coefficients, partition = self.natural(**raws)
+        return sum(map(masked_product, coefficients, self.terms(x)), self.log_base(x) - partition)
+
     def _table(self, rows: Rows, n_terms: int, dtype: torch.dtype) -> tuple[Tensor, Any]:
         """The terms side by side, then if NaN is integrated what was observed; and any base."""
         integrates = self.integrates(rows)
@@ -79,10 +95,8 @@ class ExponentialFamily(Columnwise):
                 chunk.type(torch.promote_types(chunk.dtype, dtype)), integrates
             )
             parts = self.terms(x)[:n_terms]
-            if (entries := self.log_base(x)) is not None:
-                base = (
-                    entries.sum(-1) if base is None else base + entries.where(inside, 0.0).sum(-1)
-                )
+            if (own := self.row_base(x)) is not None:
+                base = own if base is None else base + own
             if inside is not None:
                 parts = [part.where(inside, 0.0) for part in parts]
             if integrates:
@@ -152,20 +166,39 @@ class ExponentialFamily(Columnwise):
 
     @derived
     def _kernel_linear(
-        self, log_weights: Tensor, integrates: bool, wide: bool
+        self, log_weights: Tensor, integrates: bool, wide: bool, in_tiles: bool
     ) -> tuple[Linear, int, torch.dtype]:
         """With the number of terms that it reads, and their dtype. `wide` rows are float64."""
         raws = self.constants()
         coefficients, partition = self.compact(*self.natural(**raws))
         lost = None if wide else self._rounding(coefficients, raws)
         weights, offset = self._linear(integrates, coefficients, partition)
-        linear = Linear(weights, offset + (log_weights if lost is None else log_weights + lost))
+        offset = offset + (log_weights if lost is None else log_weights + lost)
+        linear = (self.scorer if in_tiles else Linear)(weights, offset)
         return linear, len(coefficients), torch.float64 if lost is None else torch.float32
 
+    def _has_terms_in_tiles(self, rows: Rows) -> bool:
+        """Whether the kernel works the terms out itself, which is faster than a table used once."""
+        if self.scorer is Linear or self.integrates(rows) or not self._host_backend(rows):
+            return False
+        x = rows.x.detach()
+
+        def suits() -> bool:
+            if rows.memo is not None and rows.plan.room >= self.n_terms * x.nbytes:
+                return False
+            return self.scorer.covers(x) and (not self.joint or all_hold(self.supports(x)))
+
+        return rows.remember((self.token, "in tiles"), suits)
+
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
-        wide = rows.x.dtype == torch.float64
-        linear, n_terms, dtype = self._kernel_linear(log_weights, self.integrates(rows), wide)
-        terms, base = self._table(rows, n_terms, dtype)
+        wide, in_tiles = rows.x.dtype == torch.float64, self._has_terms_in_tiles(rows)
+        linear, n_terms, dtype = self._kernel_linear(
+            log_weights, self.integrates(rows), wide, in_tiles
+        )
+        if in_tiles:
+            terms, base = rows.remember(dtype, lambda: rows.x.type(dtype)), None
+        else:
+            terms, base = self._table(rows, n_terms, dtype)
         # A backend may have no kernel for the terms' dtype.
         if select(terms[:, : self.n_features], self.batch_shape.numel(), rows.plan) is None:
             return None
@@ -184,15 +217,15 @@ class ExponentialFamily(Columnwise):
         return k * self.n_features if self.conditional else k + self.n_terms * self.n_features
 
     @derived
-    def _plain_linear(self, integrates: bool) -> tuple[Tensor, Tensor, bool]:
+    def _plain_linear(self, integrates: bool) -> tuple[Tensor, Tensor]:
         weights, offset = self._linear(integrates, *self.natural(**self.constants()))
-        return weights, offset.unsqueeze(-1), not all_finite(weights)
+        return weights, offset.unsqueeze(-1)
 
     def plain_density(self, rows: Rows) -> Tensor:
         table, base = self._table(rows, self.n_terms, torch.float64)
         if not self.conditional:
-            weights, offset, has_zeros = self._plain_linear(self.integrates(rows))
-            scores = (log_product(weights, table.T) if has_zeros else weights @ table.T) + offset
+            weights, offset = self._plain_linear(self.integrates(rows))
+            scores = log_product(weights, table.T) + offset
             return scores if base is None else scores + base
         coefficients, partition = self.natural(**self.raws(rows.given))
         terms = table.split(self.n_features, 1)
@@ -206,7 +239,7 @@ class ExponentialFamily(Columnwise):
         return self._unpack(rows, shares.sum(-1), shares @ table)
 
     def expected_statistics(self, count: Tensor) -> Any:
-        if self.predictors():
+        if self.has_modules:
             return ()
         count = count.unsqueeze(-1).expand(*count.shape, 1 if self.joint else self.n_features)
         return count, count.unsqueeze(-2) * torch.stack(self.expected_terms(**self.constants()), -2)
@@ -222,7 +255,7 @@ class ExponentialFamily(Columnwise):
         )
 
     def anchors(self, count: float) -> dict[str, Prior]:
-        if self.predictors():
+        if self.has_modules:
             return super().anchors(count)
         rows = torch.full(self.batch_shape, count, dtype=torch.float64, device=self.device)
         return {self.closed_form[0]: Anchor(*self.expected_statistics(rows))}

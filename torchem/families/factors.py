@@ -10,22 +10,18 @@ import torch
 from torch import Tensor
 
 from ..kernels import plain
-from ..numerics import all_hold, invert_lower
+from ..numerics import invert_lower
 from ..statistics import Bordered, Moments
 from .surveys import precision_root
 
 __all__ = ["expands", "measure"]
 
-# The squares that may cancel in float64, in units of the noise, for float32 and float64 rows.
-_NARROW_MAGNITUDE, _WIDE_MAGNITUDE = 1e10, 1e5
-
 
 @torch.no_grad()
 def expands(dtype: torch.dtype, mean: Tensor, raw: Tensor) -> bool:
-    """False off the host, where asking would wait. `raw` is that of `Factors`."""
+    """`raw` is that of `Factors`."""
     squares = (mean - plain.centre_of(mean)).square() + raw[..., 1:].square().sum(-1)
-    most = _WIDE_MAGNITUDE if dtype == torch.float64 else _NARROW_MAGNITUDE
-    return all_hold((squares * (-2 * raw[..., 0]).exp()).amax() < most)
+    return plain.may_cancel(dtype, squares * (-2 * raw[..., 0]).exp())
 
 
 def measure(

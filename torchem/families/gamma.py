@@ -12,7 +12,7 @@ from ..data import Rows
 from ..derived import derived
 from ..draws import draw_like, log_gamma_draws
 from ..hooks import Seen, Share, Start
-from ..kernels import Fused, Gumbels, log_gamma
+from ..kernels import Fused, Gumbels, OfLogs, log_gamma
 from ..numerics import all_finite
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, Positive, Slot
 from ..special import gamma_tails, inverse_digamma, inverse_digamma_gap, log1m_exp
@@ -88,7 +88,7 @@ class Gamma(ExponentialFamily):
     -1.0
     """
 
-    closed_form, safe, n_terms = ("concentration", "rate"), 1.0, 2
+    closed_form, safe, n_terms, scorer = ("concentration", "rate"), 1.0, 2, OfLogs
     support, torch_class = _POSITIVE, torch.distributions.Gamma
     sharpness: ClassVar = {"concentration": 0.5}
     concentration, log_concentration = Reading(), Reading("concentration")
@@ -114,9 +114,6 @@ class Gamma(ExponentialFamily):
     def supports(self, x: Tensor) -> Tensor:
         return _is_positive(x)
 
-    def terms(self, x: Tensor) -> list[Tensor]:
-        return [x.log(), x]
-
     def natural(self, concentration: Tensor, rate: Tensor) -> tuple[list[Tensor], Tensor]:
         a = concentration.exp()
         return [a - 1, -rate.exp()], log_gamma(a) - a * rate
@@ -132,7 +129,7 @@ class Gamma(ExponentialFamily):
         return {"concentration": a * a * a.polygamma(1), "rate": a}
 
     def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
-        if self.predictors():
+        if self.has_modules:
             return super().information(count, seen)
         own, a = self.curvatures(**self.constants()).values()
         matrix = torch.stack([own, -a, -a, a], -1).unflatten(-1, (2, 2))

@@ -83,7 +83,7 @@ class Laplace(Columnwise):
         return self.column_sums(rows, shares, (self.screened(rows).x - self.raws()["loc"]).abs())
 
     def expected_statistics(self, count: Tensor) -> Any:
-        if self.predictors():
+        if self.has_modules:
             return ()
         count = count.unsqueeze(-1).expand(*count.shape, self.n_features)
         return count, count * self.slots["scale"]()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,18 @@ from typing_extensions import Unpack
 from ..data import Rows
 from ..derived import derived
 from ..hooks import Collect, Request
-from ..kernels import ENTRY_CHUNKS, Fused, entry_scores, operators, select_operator, select_sampler
+from ..kernels import (
+    ENTRY_CHUNKS,
+    Fused,
+    entry_scores,
+    operators,
+    select_host,
+    select_operator,
+    select_sampler,
+)
 from ..numerics import invert_lower
 from ..statistics import Bordered
+from . import monomials
 from .arguments import Common, Reading
 from .covariance import Scatter
 from .elliptical import Elliptical
@@ -66,7 +76,20 @@ class Normal(Elliptical):
     def covariance(self) -> Any:
         return self.read_scatter()
 
+    def _gaps_backend(self, rows: Rows) -> Any:
+        if self.structure.full or self.structure.rank or not self._has_gaps(rows):
+            return None
+        backend = select_host(rows.x, self.batch_shape.numel(), rows.plan)
+        if backend is None or self.has_modules:
+            return None
+        return backend if monomials.cancels_little(self.gaussians(), rows.x.dtype, None) else None
+
+    def fuses(self, rows: Rows) -> bool:
+        return super().fuses(rows) or self._gaps_backend(rows) is not None
+
     def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
+        if backend := self._gaps_backend(rows):
+            return monomials.with_gaps(backend, rows, self.gaussians(log_weights))
         backend = self._backend(rows)
         return backend and Fused(
             backend,
@@ -85,16 +108,20 @@ class Normal(Elliptical):
         return self.suits_entries(rows) and not (self.structure.full or self.structure.rank)
 
     def width(self, rows: Rows) -> float:
-        return super().width(rows) / (ENTRY_CHUNKS if self._decodes(rows) else 1)
+        return super().width(rows) / (
+            ENTRY_CHUNKS if self._decodes(rows) else 1
+        ) + self.fused_width(rows)
 
     def fused_width(self, rows: Rows) -> float:
-        return 0
+        return self.n_features / 16 if self._gaps_backend(rows) else 0
 
     def examine(self, rows: Rows) -> tuple[Tensor, Collect]:
         if self._is_plain(rows):
             return self._scores(rows, self.gaussians()), lambda shares: self._moments(
                 rows, shares, shares
             )
+        if fused := self.fuse(rows):
+            return fused.scores(), partial(fused.sums, plan=rows.plan)
         distance, log_det, size, collect = self.measure(rows)
         return _score(distance, log_det, size), lambda shares: collect(shares, shares)
 
@@ -109,6 +136,11 @@ class Normal(Elliptical):
 
     def statistics(self, rows: Rows, shares: Tensor) -> Any:
         return self._unweighted_sums(rows, shares)
+
+    def _unweighted_sums(self, rows: Rows, shares: Tensor) -> Any:
+        if self._gaps_backend(rows) and (fused := self.fuse(rows)):
+            return fused.sums(shares, rows.plan)
+        return super()._unweighted_sums(rows, shares)
 
     def expected_statistics(self, count: Tensor) -> Any:
         return self.expected_sums(count)

@@ -39,15 +39,17 @@ def _largest(x: Tensor) -> float:
     return max(part.nan_to_num(0.0).max().item() for part in x.split(chunk_size(x, x.shape[1])))
 
 
-def _distinct(x: Tensor) -> tuple[Tensor, int, Tensor]:
-    """A `Coding` whose values are `(C, D)`, or `(C, 1)` where the counts are their own codes."""
-    if (size := int(x.max()) + 1) <= len(x):
-        return x, size, torch.arange(size, dtype=torch.float64, device=x.device)[:, None]
-    ordered, order = x.sort(0)
-    ranks = torch.constant_pad_nd((ordered.diff(dim=0) > 0).cumsum(0), (0, 0, 1, 0))
-    size = int(ranks[-1].max()) + 1
-    values = x.new_zeros(size, x.shape[1]).scatter_(0, ranks, ordered)
-    return torch.empty_like(ranks).scatter_(0, order, ranks), size, values.double()
+def _distinct(x: Tensor) -> tuple[Tensor, int, tuple[Tensor, Tensor, Tensor]]:
+    """A `Coding`, whose values are the column, code and count of each cell that is in use."""
+    codes, counts = x, None
+    if (tops := x.amax(0)).max() >= len(x):  # too large to be their own codes
+        ordered, order = x.sort(0)
+        ranks = torch.constant_pad_nd((ordered.diff(dim=0) > 0).cumsum(0), (0, 0, 1, 0))
+        codes, tops = torch.empty_like(ranks).scatter_(0, order, ranks), ranks[-1]
+        counts = torch.empty_like(x).scatter_(0, ranks, ordered)
+    size = int(tops.max()) + 1
+    column, code = (torch.arange(size, device=x.device) <= tops.unsqueeze(1)).nonzero().T
+    return codes, size, (column, code, (code if counts is None else counts[code, column]).double())
 
 
 class Geometric(ExponentialFamily):
@@ -110,7 +112,7 @@ class NegativeBinomial(Columnwise):
     0.3333
     """
 
-    closed_form, discrete = ("mean", "dispersion"), True
+    closed_form, discrete, draws_by_table = ("mean", "dispersion"), True, True
     support, torch_class = _COUNTS, torch.distributions.NegativeBinomial
     mean, log_mean = Reading(), Reading("mean")
     dispersion, log_dispersion = Reading(), Reading("dispersion")
@@ -153,13 +155,18 @@ class NegativeBinomial(Columnwise):
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
         """Counts repeat, so the formulas are taken once for each distinct one."""
-        cells = cells_of(self, rows, _distinct)
+        cells, d = cells_of(self, rows, _distinct), self.n_features
+        column, code, x = cells.values
+        raws = {name: raw.index_select(-1, column) for name, raw in self.constants().items()}
+        logs = x.new_zeros(*self.batch_shape, d, cells.size)
+        logs[..., column, code] = self.log_pdf(x, **raws)
 
         def sums(counts: Tensor) -> Any:
-            terms = cells.values, self._gap(cells.values)
-            return counts.sum(-1), *((counts * term.mT).sum(-1) for term in terms)
+            counts, zeros = counts[..., column, code], x.new_zeros(*self.batch_shape, d)
+            terms = counts, counts * x, counts * self._gap(x, **raws)
+            return tuple(zeros.index_add(-1, column, term) for term in terms)
 
-        return cells.fuse(backend, self.log_pdf(cells.values, **self.raws()).mT, log_weights, sums)
+        return cells.fuse(backend, logs, log_weights, sums)
 
     def fused_width(self, rows: Rows) -> float:
         """Large counts may all differ, and the table then has a line for each row."""
@@ -171,18 +178,17 @@ class NegativeBinomial(Columnwise):
 
     def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         x = self.screened(rows).x
-        return self.column_sums(rows, shares, x, self._gap(x))
+        return self.column_sums(rows, shares, x, self._gap(x, **self.raws()))
 
-    def _gap(self, x: Tensor) -> Tensor:
+    def _gap(self, x: Tensor, mean: Tensor, dispersion: Tensor) -> Tensor:
         """E[g - 1 - log g] for each count's gamma variable g."""
-        raws = self.raws()
-        mean, r = raws["mean"].exp(), raws["dispersion"].exp()
+        mean, r = mean.exp(), dispersion.exp()
         excess = (x - mean) / (r + mean)
         log_ratio = excess.log1p().where(excess > -0.5, ((r + x) / (r + mean)).log())
         return excess - log_ratio + digamma_gap(r + x)
 
     def expected_statistics(self, count: Tensor) -> Any:
-        if self.predictors():
+        if self.has_modules:
             return ()
         count = count.unsqueeze(-1).expand(*count.shape, self.n_features)
         return count, count * self.slots["mean"](), count * digamma_gap(self.slots["dispersion"]())

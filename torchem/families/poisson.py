@@ -29,6 +29,7 @@ class Poisson(ExponentialFamily):
 
     closed_form, conjugate, discrete = ("rate",), "rate", True
     support, torch_class = "counts: 0, 1, 2 and so on", torch.distributions.Poisson
+    draws_by_table = True
     rate, log_rate = Reading(), Reading("rate")
 
     def __init__(self, *, rate: Any = None, log_rate: Any = None, **common: Unpack[Common]) -> None:

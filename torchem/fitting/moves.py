@@ -32,7 +32,7 @@ def can_move(model: Mixture, sample: Rows) -> bool:
     return (
         alike
         and not listed
-        and not model.mixing.predictors()
+        and not model.mixing.has_modules
         and any(slot in closed for slot in model.components.find())
     )
 

@@ -34,7 +34,7 @@ class Plan:
 
     Attributes:
         backend: the user's choice.
-        precise: set once float32 products have failed to resolve a covariance.
+        precise: float32 products did not resolve many covariances in the last pass.
         room: the bytes that `Rows.remember` may still keep.
         scoring: no statistics will be taken.
         pools: the sums go straight to an M-step, so those of a tied covariance may be pooled.

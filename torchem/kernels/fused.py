@@ -41,7 +41,9 @@ def _plain_chunk_size(x: Tensor, scorer: Scorer) -> int:
     k = scorer.offset.numel()
     if isinstance(scorer, Gaussians | Students):
         return chunk_size(x, plain.width(x, k, scorer.full))
-    return chunk_size(x, k + x.shape[1] if isinstance(scorer, Linear) else k * x.shape[1])
+    return chunk_size(
+        x, k + scorer.coefficients.shape[-1] if isinstance(scorer, Linear) else k * x.shape[1]
+    )
 
 
 def fisher_gradients(
@@ -151,7 +153,7 @@ def _of_one(scorer: Scorer) -> Scorer:
 def _without_zeros(linear: Linear) -> Linear:
     if all_finite(linear.coefficients):
         return linear
-    return Linear(linear.coefficients.clamp_min(_IMPOSSIBLE), linear.offset)
+    return linear._replace(coefficients=linear.coefficients.clamp_min(_IMPOSSIBLE))
 
 
 @dataclass
@@ -174,6 +176,8 @@ class Fused:
     ends: Tensor | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.scorer, Linear) and self.x.requires_grad:  # no kernel has terms' slopes
+            self.x, self.scorer = self.scorer.table(self.x), Linear(*self.scorer)
         self.lone = not self.scorer.offset.ndim
         self.scorer = _of_one(self.scorer) if self.lone else self.scorer
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..numerics import all_finite
 from .dispatch import select_module
 
-__all__ = ["log_gamma"]
+__all__ = ["digamma", "log_gamma"]
 
 _FEWEST_VALUES = 1 << 15
 
@@ -24,6 +24,14 @@ class _LogGamma(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
         x, slopes = ctx.saved_tensors
         return None, upstream * (x.digamma() if torch.is_grad_enabled() else slopes)
+
+
+def digamma(x: Tensor) -> Tensor:
+    """The slope of `log_gamma`."""
+    if x.requires_grad or (kernel := select_module("gamma", x, _FEWEST_VALUES)) is None:
+        return x.digamma()
+    slopes = kernel.values_and_slopes(x, True)[1]
+    return slopes if all_finite(slopes) else x.digamma()
 
 
 def log_gamma(x: Tensor) -> Tensor:

@@ -6,14 +6,16 @@ Everything here is float64, which autocast and TF32 do not reach. Rows lie on th
 import torch
 from torch import Tensor
 
-from ..numerics import dense, is_traced
+from ..numerics import all_hold, dense, is_traced
 from ..statistics import Moments
 from .scorers import Gaussians, Linear, Scorer, Standard, Students, Table
 
-__all__ = ["centre_of", "moments", "pooled_moments", "scores", "width"]
+__all__ = ["centre_of", "may_cancel", "moments", "pooled_moments", "scores", "width"]
 
 # With fewer differences x - mean for each row, forming them all is as cheap.
 _EXPAND_FROM = 256
+# The squares that may cancel in float64, in units of the variance, for float32 and float64 rows.
+_NARROW_MAGNITUDE, _WIDE_MAGNITUDE = 1e10, 1e5
 
 
 def _expands(x: Tensor, k: int, full: bool) -> bool:
@@ -37,6 +39,12 @@ def centre_of(mean: Tensor) -> Tensor:
     return means.sort(0).values[len(means) // 2]
 
 
+def may_cancel(dtype: torch.dtype, squares: Tensor) -> bool:
+    """Whether rows of this dtype would not notice. False off the host, where asking would wait."""
+    most = _WIDE_MAGNITUDE if dtype == torch.float64 else _NARROW_MAGNITUDE
+    return all_hold(squares.amax() < most)
+
+
 def _monomials(x: Tensor, mean: Tensor, full: bool) -> tuple[Tensor, Tensor]:
     """A centre, and the first and second powers of x about it."""
     centre = centre_of(mean)
@@ -46,7 +54,7 @@ def _monomials(x: Tensor, mean: Tensor, full: bool) -> tuple[Tensor, Tensor]:
 
 
 def _differences(x: Tensor, mean: Tensor) -> Tensor:
-    return dense(x.T).double() - mean.unsqueeze(-1)
+    return dense(x.T, torch.float64) - mean.unsqueeze(-1)
 
 
 def _tied_scores(x: Tensor, mean: Tensor, whitener: Tensor, offset: Tensor) -> Tensor:
@@ -62,7 +70,7 @@ def _tied_scores(x: Tensor, mean: Tensor, whitener: Tensor, offset: Tensor) -> T
 def scores(x: Tensor, scorer: Scorer) -> Tensor:
     """The scores of rows `(n, D)`, as `(*batch, K, n)`."""
     if isinstance(scorer, Linear):
-        return scorer.coefficients @ x.double().T + scorer.offset.unsqueeze(-1)
+        return scorer.coefficients @ scorer.table(x.double()).T + scorer.offset.unsqueeze(-1)
     if isinstance(scorer, Table):
         return scorer.cells[..., x.long()].sum(-1) + scorer.offset.unsqueeze(-1)
     mean, whitener, offset = scorer.mean, scorer.whitener, scorer.offset

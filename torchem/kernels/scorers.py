@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..numerics import holds_at_ends
 from ..statistics import Moments
 
 __all__ = [
@@ -72,13 +74,28 @@ class Tempered:
 
 
 class Linear(NamedTuple):
-    """K scores `offset + coefficients · x`, which serve the other exponential families.
+    """K scores `offset + coefficients · terms(x)`, which serve the other exponential families.
 
-    `coefficients` is `(*batch, K, D)`, finite, and `offset` is `(*batch, K)`.
+    `coefficients` is `(*batch, K, terms times D)`, finite, and `offset` is `(*batch, K)`. Only the
+    host has kernels for the subclasses in `terms.py`, on the values that those `cover`.
     """
 
     coefficients: Tensor
     offset: Tensor
+
+    @staticmethod
+    def terms(x: Tensor) -> list[Tensor]:
+        return [x]
+
+    @classmethod
+    def covers(cls, x: Tensor) -> bool:
+        """Whether many values all lie inside a subclass's `domain`. False for few."""
+        low, high = cls.domain  # type: ignore[attr-defined]
+        return holds_at_ends(lambda ends: (ends > low) & (ends < high), x)
+
+    def table(self, x: Tensor) -> Tensor:
+        """The terms side by side."""
+        return x if type(self) is Linear else torch.cat(self.terms(x), 1)
 
 
 class Standard(NamedTuple):

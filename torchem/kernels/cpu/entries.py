@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
-from .gaussians import log1p, normal_terms
+from .gaussians import HALF_LOG_TAU, log1p, normal_terms
 from .layout import buffer, flat
 from .passes import Array, entry
 from .simd import (
@@ -23,8 +23,6 @@ from .simd import (
 from .tiles import load_lanes, store_lanes
 
 __all__ = ["scores_and_slopes"]
-
-_HALF_LOG_TAU = math.log(2 * math.pi) / 2
 
 
 @entry()
@@ -46,7 +44,7 @@ def _entries(
             if second.size:
                 load_lanes(pointer(second) + own, count, c)
                 score, slope, other = normal_terms(value - parameter, load(c, zero), zero)
-                score -= _HALF_LOG_TAU
+                score -= HALF_LOG_TAU
                 store(c, other)
                 store_lanes(c, count, pointer(by_second) + own)
             else:

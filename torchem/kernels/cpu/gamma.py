@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
+from .gaussians import HALF_LOG_TAU
 from .layout import buffer, flat
 from .passes import Array, entry
 from .simd import WIDE_BYTES, lanes, load, log, pointer, store, where_greater, wide_zero
@@ -17,7 +18,6 @@ __all__ = ["values_and_slopes"]
 _SHIFT = 10
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6
 _TERMS = tuple((b / (2 * i * (2 * i - 1)), b / (2 * i)) for i, b in enumerate(_BERNOULLI, 1))[::-1]
-_HALF_LOG_TAU = math.log(2 * math.pi) / 2
 
 
 @entry()
@@ -42,7 +42,7 @@ def _log_gamma(
         square, of_value, of_slope = inverse * inverse, zero, zero
         for a, b in _TERMS:
             of_value, of_slope = of_value * square + a, of_slope * square + b
-        store(own, (z - 0.5) * log_z - z - log(product) + (of_value * inverse + _HALF_LOG_TAU))
+        store(own, (z - 0.5) * log_z - z - log(product) + (of_value * inverse + HALF_LOG_TAU))
         store_lanes(own, count, pointer(values) + place)
         if slopes.size:
             store(own, log_z - slope / product - (of_slope * inverse + 0.5) * inverse)

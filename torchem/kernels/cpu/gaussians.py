@@ -24,6 +24,7 @@ from .simd import (
 )
 from .tiles import STAGED_ROWS
 
+HALF_LOG_TAU = math.log(2 * math.pi) / 2
 # Beyond these the score is NaN, which sends the rows to the torch path.
 _LARGEST_RATIO, _LARGEST_LOG_SCALE = 1e37, 40.0
 

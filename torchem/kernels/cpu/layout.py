@@ -9,8 +9,10 @@ from torch import Tensor
 from ...derived import derived
 from ...numerics import dense
 from ..scorers import Gaussians, Gumbels, Laplaces, Linear, Scorer, Students, Table
+from ..terms import OfAngles, OfFractions, OfLogs, OfLogSquares, OfMonomials, OfShares
 from .columns import GUMBEL, LAPLACE, LINEAR, TABLE
 from .simd import REGISTER_BYTES, WIDE_BYTES
+from .terms import ANGLES, AS_THEY_ARE, FRACTIONS, LOG_SQUARES, LOGS, MONOMIALS, SHARES
 
 __all__ = ["Layout", "buffer", "flat"]
 
@@ -18,14 +20,22 @@ _CACHE_LINE = 64
 # For one whitener of all components: the deviations that it must spare whitening, and the standard
 # deviations that a mean may lie from their centre.
 _FEWEST_SPARED, _FARTHEST_WHITENED = 128, 64.0
-_FORMS = {Linear: LINEAR, Laplaces: LAPLACE, Gumbels: GUMBEL, Table: TABLE}
+_FORMS = {Laplaces: LAPLACE, Gumbels: GUMBEL, Table: TABLE}
+_TERMS: dict[type, int] = {
+    OfLogs: LOGS,
+    OfLogSquares: LOG_SQUARES,
+    OfFractions: FRACTIONS,
+    OfShares: SHARES,
+    OfAngles: ANGLES,
+    OfMonomials: MONOMIALS,
+}
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
 def flat(tensor: Tensor | None, dtype: torch.dtype) -> np.ndarray:
     if tensor is None:
         return np.empty(0, _NUMPY[dtype])
-    return dense(tensor).type(dtype).numpy(force=True).ravel()
+    return dense(tensor, dtype).numpy(force=True).ravel()
 
 
 def buffer(size: int, dtype: torch.dtype) -> np.ndarray:
@@ -69,7 +79,7 @@ def _lines(cells: Tensor, dtype: torch.dtype) -> Tensor:
 
 @derived
 def _laid_out(scorer: Scorer, dtype: torch.dtype, scores: bool) -> tuple[Any, ...]:
-    """The fields of `Layout` from `models` on."""
+    """The fields of `Layout` from `terms` on."""
     offset = _split(scorer.offset, dtype)
     (models, _, k), tails = offset.shape, flat(None, dtype)
     if isinstance(scorer, Linear):
@@ -90,15 +100,17 @@ def _laid_out(scorer: Scorer, dtype: torch.dtype, scores: bool) -> tuple[Any, ..
     elif isinstance(scorer, Gaussians):
         offset[:, 1] *= -2
     full = scorer.full if isinstance(scorer, Gaussians | Students) else None
+    form = LINEAR if isinstance(scorer, Linear) else _FORMS.get(type(scorer))
     return (
-        models, k, flat(mean, dtype), mean.numel() // models, flat(whitener, dtype), *strides,
-        offset.ravel(), tails, full, _FORMS.get(type(scorer)),
+        _TERMS.get(type(scorer), AS_THEY_ARE), models, k, flat(mean, dtype), mean.numel() // models,
+        flat(whitener, dtype), *strides, offset.ravel(), tails, full, form,
     )  # fmt: skip
 
 
 class Layout(NamedTuple):
     """The arguments that both passes start with.
 
+    `terms` turns the `columns` of x into the d that are scored.
     `mean` may hold linear coefficients, the lines of a table, or `_with_whitened`.
     `mean_stride` and `model_stride` lead to the next model's mean and whitener. `whitener_stride`
     leads to the next component's, or to a table's next line.
@@ -106,7 +118,9 @@ class Layout(NamedTuple):
 
     x: np.ndarray
     n: int
+    columns: int
     d: int
+    terms: int
     models: int
     k: int
     mean: np.ndarray
@@ -121,7 +135,8 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(x: Tensor, scorer: Scorer, scores: bool = True) -> "Layout":
-        return Layout(flat(x, x.dtype), *x.shape, *_laid_out(scorer, x.dtype, scores))
+        d = (scorer.coefficients if isinstance(scorer, Linear) else x).shape[-1]
+        return Layout._make((flat(x, x.dtype), *x.shape, d, *_laid_out(scorer, x.dtype, scores)))
 
     @property
     def width(self) -> int:
@@ -132,4 +147,5 @@ class Layout(NamedTuple):
     def work(self) -> int:
         """About the multiply-adds that take as long as a pass."""
         each = self.d // 2 + 2 if self.full else 12 if self.form == GUMBEL else 2
-        return self.n * (32 + 6 * self.d + self.models * self.k * (16 + self.d * each))
+        reading = 6 * self.d + 40 * self.columns * bool(self.terms)
+        return self.n * (32 + reading + self.models * self.k * (16 + self.d * each))

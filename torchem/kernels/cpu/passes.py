@@ -56,6 +56,7 @@ from .simd import (
     wide_zero,
     widen,
 )
+from .terms import make_terms
 from .tiles import (
     STAGED_ROWS,
     choose_rows,
@@ -64,6 +65,7 @@ from .tiles import (
     softmax,
     store_lanes,
     store_tile,
+    unload_tile,
     weigh,
 )
 
@@ -75,8 +77,8 @@ SCORES, LOG_SUM, POSTERIOR, NEAREST = range(4)
 GAP = 16
 
 # Numba checks only this file for changes, so the cached name also carries those that it calls.
-_CALLED = "cpu/simd.py", "cpu/tiles.py", "cpu/gaussians.py", "cpu/columns.py", "chains/messages.py"
-_SOURCES = ((Path(__file__).parents[1] / name).read_bytes() for name in _CALLED)
+_CALLED = "simd", "tiles", "gaussians", "columns", "terms", "../chains/messages"
+_SOURCES = ((Path(__file__).parent / f"{name}.py").read_bytes() for name in _CALLED)
 _DIGEST = zlib.crc32(b"".join(_SOURCES))
 
 
@@ -146,10 +148,10 @@ def pull_tile(
 
 @entry()
 def infer(
-    start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
-    mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
-    tails: Array, full: bool | None, form: int | None, wanted: int, out: Array, labels: Array,
-    scratch: Array,
+    start: int, stop: int, x: Array, n: int, columns: int, d: int, terms: int, models: int, k: int,
+    mean: Array, mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int,
+    offset: Array, tails: Array, full: bool | None, form: int | None, wanted: int, out: Array,
+    labels: Array, scratch: Array,
 ) -> None:  # fmt: skip
     """Write scores (M, K, n), log-sums (M, n), posteriors (n, M, K), or labels and their scores."""
     rows = pointer(scratch)
@@ -161,7 +163,9 @@ def infer(
     store(ones, zero + 1.0)
     for row in range(start, stop, width):
         count = min(width, stop - row)
-        load_tile(pointer(x) + row * d, count, d, n - row < 2 * width, rows, tile)
+        load_tile(pointer(x) + row * columns, count, columns, n - row < 2 * width, rows, tile)
+        if form is not None and terms:
+            make_terms(terms, tile, columns)
         for model in range(models):
             centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + 2 * model * k
             factors = pointer(whitener) + model * model_stride
@@ -200,13 +204,13 @@ def infer(
 
 @entry()
 def accumulate(
-    start: int, stop: int, x: Array, n: int, d: int, models: int, k: int, mean: Array,
-    mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int, offset: Array,
-    tails: Array, full: bool | None, form: int | None, weight: Array, weight_stride: int,
-    given_shares: Array, origin: Array, padded: int, block: int, negligible: float,
-    dense_share: float, one_origin: bool, pooled: bool, x_gradient: Array, ends: Array,
-    log_likelihood: Array, count: Array, mass: Array, tempered: Array, first: Array, second: Array,
-    scratch: Array, stage: Array, chosen: Array,
+    start: int, stop: int, x: Array, n: int, columns: int, d: int, terms: int, models: int, k: int,
+    mean: Array, mean_stride: int, whitener: Array, whitener_stride: int, model_stride: int,
+    offset: Array, tails: Array, full: bool | None, form: int | None, weight: Array,
+    weight_stride: int, given_shares: Array, origin: Array, padded: int, block: int,
+    negligible: float, dense_share: float, one_origin: bool, pooled: bool, x_gradient: Array,
+    ends: Array, log_sums: Array, log_likelihood: Array, count: Array, mass: Array,
+    tempered: Array, first: Array, second: Array, scratch: Array, stage: Array, chosen: Array,
 ) -> None:  # fmt: skip
     """Add each component's weighted moments about `origin`, in the precision of `origin`.
 
@@ -235,13 +239,14 @@ def accumulate(
             end = min(end, ends[owner])
         size = end - begin
         n_tiles = (size + width - 1) // width
-        source, last = pointer(x) + begin * d, (n - end) * d < width
-        rows = spare if last else source
+        source, last = pointer(x) + begin * columns, (n - end) * columns < width
+        rows = spare if last or terms else source
         for t in range(n_tiles):
-            place = t * width * d
-            load_tile(
-                source + place, size - t * width, d, last, spare + place, tiles + t * tile_stride
-            )
+            tile, own = tiles + t * tile_stride, spare + t * width * d
+            load_tile(source + t * width * columns, size - t * width, columns, last, own, tile)
+            if form is not None and terms:
+                make_terms(terms, tile, columns)
+                unload_tile(tile, d, own)
         for model in range(owner, owner + 1 if ends.size else models):
             centres, offsets = pointer(mean) + model * mean_stride, pointer(offset) + 2 * model * k
             factors = pointer(whitener) + model * model_stride
@@ -263,8 +268,10 @@ def accumulate(
                     given = pointer(weight) + (model * weight_stride + row) if weight.size else ones
                     load_lanes(given, live, row_weight)
                     softmax(scores, stride, k, row_weight, log_sum)
-                    terms = widen(load(log_sum, zero)) * load(row_weight, zero)
-                    pointer(log_likelihood)[model] += total(terms)
+                    weighted = widen(load(log_sum, zero)) * load(row_weight, zero)
+                    pointer(log_likelihood)[model] += total(weighted)
+                    if log_sums.size:
+                        store_lanes(log_sum, live, pointer(log_sums) + (model * n + row))
                 if full is not None and tails.size:
                     temper_shares(k, scores, stride, kept, pointer(tempered) + 2 * model * k)
                 if x_gradient.size:

@@ -37,6 +37,8 @@ inlined = numba.njit(
 # By bit width: exp returns 0 below this, so that products with it are not denormal.
 _SMALLEST_EXPONENT = {32: -60.0, 64: -600.0}
 _MANTISSA_BITS = {32: 23, 64: 52}
+# In parts, so that its product with an exponent is exact.
+_LOG_2 = 0.693359375, -2.1219444005469057e-4
 _INDEX = ir.IntType(32)
 
 
@@ -298,6 +300,16 @@ def _polynomial(builder: Any, kind: Vector, x: Any, coefficients: list[float]) -
     return horner(x, [*terms[:2], even, odd])
 
 
+def _rounder(kind: Vector) -> Any:
+    """Adding this rounds to a whole number and leaves it in the low bits."""
+    return kind.constant(1.5 * 2.0 ** _MANTISSA_BITS[kind.bits])
+
+
+@_primitive(lambda vector: vector)
+def nearest_whole(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
+    return builder.fsub(builder.fadd(x, _rounder(kinds[0])), _rounder(kinds[0]))
+
+
 def _power_of_two(builder: Any, kind: Vector, exponent: Any) -> Any:
     shifted = builder.shl(exponent, kind.integer(_MANTISSA_BITS[kind.bits]))
     one = builder.bitcast(kind.constant(1.0), kind.integers)
@@ -311,11 +323,10 @@ def exp(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
     smallest = kind.constant(_SMALLEST_EXPONENT[kind.bits])
     vanishes = builder.fcmp_ordered("<", x, smallest)
     x = builder.select(vanishes, smallest, x)
-    # Adding this rounds to a whole number and leaves it in the low bits.
-    rounder = kind.constant(1.5 * 2.0 ** _MANTISSA_BITS[kind.bits])
+    rounder = _rounder(kind)
     rounded = _multiply_add(builder, x, kind.constant(1 / math.log(2)), rounder)
     n = builder.fsub(rounded, rounder)
-    for part in (0.693359375, -2.1219444005469057e-4):  # log 2, split so that n times it is exact
+    for part in _LOG_2:
         x = _multiply_add(builder, n, kind.constant(-part), x)
     terms = [1 / math.factorial(i) for i in range(8 if kind.bits == 32 else 14)]
     scale = _power_of_two(builder, kind, builder.bitcast(rounded, kind.integers))
@@ -339,7 +350,9 @@ def log(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
     z = builder.fdiv(builder.fsub(x, one), builder.fadd(x, one))
     terms = [2 / (2 * i + 1) for i in range(5 if kind.bits == 32 else 11)]
     series = builder.fmul(z, _polynomial(builder, kind, builder.fmul(z, z), terms))
-    return _multiply_add(builder, n, kind.constant(math.log(2)), series)
+    for part in _LOG_2[::-1]:
+        series = _multiply_add(builder, n, kind.constant(part), series)
+    return series
 
 
 @_primitive(lambda vector: vector)
@@ -347,6 +360,13 @@ def sine(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
     """sin of values from -π/2 to π/2, as a Taylor series."""
     terms = [(-1) ** i / math.factorial(2 * i + 1) for i in range(7 if kinds[0].bits == 32 else 11)]
     return builder.fmul(x, _polynomial(builder, kinds[0], builder.fmul(x, x), terms))
+
+
+@_primitive(lambda vector: vector)
+def cosine(context: Any, builder: Any, kinds: Any, x: Any) -> Any:
+    """As `sine`."""
+    terms = [(-1) ** i / math.factorial(2 * i) for i in range(8 if kinds[0].bits == 32 else 12)]
+    return _polynomial(builder, kinds[0], builder.fmul(x, x), terms)
 
 
 @_primitive(lambda vector: vector)

@@ -15,12 +15,12 @@ from .layout import buffer
 from .passes import Array, entry
 from .simd import (
     Pointer,
+    cosine,
     inlined,
     inner,
     lanes,
     load,
     log,
-    magnitude,
     pointer,
     sine,
     sqrt,
@@ -56,7 +56,7 @@ def pair_up(radii: Pointer, angles: Pointer) -> None:
     """Turn two vectors of uniform values into normal ones."""
     zero = wide_zero(radii)
     radius, half = sqrt(log(load(radii, zero)) * -2.0), (load(angles, zero) - 0.5) * math.pi
-    s, c = sine(half), sine(zero + math.pi / 2 - magnitude(half))
+    s, c = sine(half), cosine(half)
     store(radii, radius * (c - s) * (c + s))
     store(angles, radius * s * (c + c))
 

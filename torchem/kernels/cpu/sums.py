@@ -1,7 +1,6 @@
 """The pass that sums over the rows: an E-step's statistics, or a backward pass."""
 
 import math
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from ...numerics import all_finite
 from ...statistics import Moments
-from ..dispatch import Plan
 from ..scorers import Gaussians, Scorer, Students, Table, Tempered
 from ..threads import over_rows
 from . import passes
@@ -20,7 +18,7 @@ from .layout import Layout, buffer, flat
 from .simd import REGISTER_BYTES
 from .tiles import STAGED_ROWS
 
-__all__ = ["gradients", "statistics"]
+__all__ = ["accumulate_sums", "gradients", "plain_sums"]
 
 # A block of rows and its responsibilities should stay in the second-level cache.
 _BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 512
@@ -28,8 +26,6 @@ _BLOCK_BYTES, _BLOCK_ROWS = 1 << 20, 512
 _OVERLAP = 3.0
 # `_dense_share` where a row is read once for several components.
 _DENSE_WITH_ONE_ORIGIN, _DENSE_IN_A_TABLE = 0.35, 0.1
-# float32 products resolve a direction whose variance is this share of the squares summed.
-_RESOLUTION = 2e-5
 
 
 def _dense_share(layout: Layout, one_origin: bool, lanes: int, block: int) -> float:
@@ -42,10 +38,10 @@ def _dense_share(layout: Layout, one_origin: bool, lanes: int, block: int) -> fl
     return min(1.0, every / chosen)
 
 
-def _origin(x: Tensor, scorer: Scorer, may_share: bool) -> tuple[Tensor, bool]:
+def _origin(x: Tensor, scorer: Scorer, d: int, may_share: bool) -> tuple[Tensor, bool]:
     """Each component's, and whether they are all one, which halves the work for each row."""
     if not isinstance(scorer, Gaussians | Students):
-        return x.new_zeros(*scorer.offset.shape, x.shape[1]), True
+        return x.new_zeros(*scorer.offset.shape, d), True
     if may_share and isinstance(scorer, Gaussians) and not scorer.full:
         centre = scorer.mean.mean(-2, keepdim=True)
         if ((scorer.mean - centre) * scorer.whitener).abs().max() < _OVERLAP:
@@ -79,7 +75,7 @@ def _run(
     return [torch.from_numpy(part.reshape(shape)) for part, shape in zip(parts(sums), shapes)]
 
 
-def _accumulate(
+def accumulate_sums(
     x: Tensor,
     scorer: Scorer,
     dtype: torch.dtype,
@@ -88,17 +84,18 @@ def _accumulate(
     shares: Tensor | None = None,
     x_gradient: Tensor | None = None,
     ends: Tensor | None = None,
+    log_sums: Tensor | None = None,
     pools: bool = True,
 ) -> tuple[Tensor, Any]:
     """The weighted total of the log-sums, and moments whose products are taken in `dtype`.
 
     `weight` is `(n,)` or `(*batch, n)`. `shares`, `(*batch, K, n)`, replace the posterior. The
-    total's gradient is written to `x_gradient`.
+    total's gradient is written to `x_gradient`, and each row's log-sum to `log_sums`.
     """
     scores = shares is None or isinstance(scorer, Students)
     layout, shape = Layout.of(x, scorer, scores), scorer.offset.shape
     d, k, width, lanes = layout.d, layout.k, layout.width, REGISTER_BYTES // dtype.itemsize
-    origin, one_origin = _origin(x, scorer, k >= 4 and d >= lanes and shares is None)
+    origin, one_origin = _origin(x, scorer, d, k >= 4 and d >= lanes and shares is None)
     padded = -(-d // max(lanes, 8)) * max(lanes, 8)
     pooled = pools and bool(layout.full) and not layout.whitener_stride
     block = min(_BLOCK_ROWS, _BLOCK_BYTES // ((k + 2 * d) * x.element_size()))
@@ -116,6 +113,7 @@ def _accumulate(
         pooled,
         flat(x_gradient, x.dtype),
         flat(ends, torch.int64),
+        flat(log_sums, x.dtype),
     )
     of_first, stage = (*shape, padded), STAGED_ROWS * (2 * padded + lanes)
     if isinstance(scorer, Table):  # the counts lie as the scores do
@@ -142,64 +140,24 @@ def _accumulate(
     return total, Tempered(sums, *tempered.unbind(-1)) if isinstance(scorer, Students) else sums
 
 
-def _plain_sums(
+def plain_sums(
     x: Tensor, scorer: Scorer, x_gradient: Tensor | None = None, **weights: Any
 ) -> tuple[Tensor, Moments]:
     """For the scorers that square nothing. Sums that overflow float32 are taken again."""
-    found = _accumulate(x, scorer, x.dtype, x_gradient=x_gradient, **weights)
+    found = accumulate_sums(x, scorer, x.dtype, x_gradient=x_gradient, **weights)
     if x.dtype == torch.float64 or all_finite(found[1].first):
         return found
-    return _accumulate(x.double(), scorer, torch.float64, **weights)
+    return accumulate_sums(x.double(), scorer, torch.float64, **weights)
 
 
 def gradients(x: Tensor, scorer: Scorer, by_x: bool, **weights: Any) -> tuple[Any, Tensor | None]:
     """The moments under `weight` or `shares`, and if wanted the weighted total's gradient by x."""
     gradient = x.new_empty(x.shape) if by_x else None
     if not isinstance(scorer, Gaussians | Students):
-        return _plain_sums(x, scorer, x_gradient=gradient, **weights)[1], gradient
+        return plain_sums(x, scorer, x_gradient=gradient, **weights)[1], gradient
     # Squares of deviations in extreme units would leave float32's range.
     low, high = scorer.whitener.abs().flatten(scorer.offset.ndim).amax(-1).aminmax()
     dtype = x.dtype if low > 1e-12 and high < 1e12 else torch.float64
-    moments = _accumulate(x, scorer, dtype, x_gradient=gradient, **weights)[1]
+    moments = accumulate_sums(x, scorer, dtype, x_gradient=gradient, **weights)[1]
     centred = scorer.full or isinstance(scorer, Students)
     return moments if centred else moments.about(scorer.mean), gradient
-
-
-def _resolved(moments: Moments) -> bool:
-    """Whether the variance in every direction stands clear of float32's rounding and range."""
-    count, squares = moments.squares_count, moments.squares
-    scatter = moments.scatter((moments.first / moments.count.unsqueeze(-1)).nan_to_num(0.0))
-    if not all_finite(squares):
-        return False
-    # A column with no deviation at all is exact.
-    margin = (_RESOLUTION * squares + 1e-30 * count).where(squares > 0, -1.0)
-    if not moments.full:
-        return bool((scatter > margin).all())
-    scatter.diagonal(dim1=-2, dim2=-1).sub_(margin)
-    return not torch.linalg.cholesky_ex(scatter.float(), upper=True).info.any()
-
-
-def statistics(
-    x: Tensor,
-    scorer: Scorer,
-    plan: Plan,
-    *,
-    weight: Tensor | None = None,
-    shares: Tensor | None = None,
-    ends: Tensor | None = None,
-) -> tuple[Tensor, Any]:
-    """The total and moments, in float64 from the first pass that float32 cannot resolve.
-
-    With `ends`, the rows are sorted by the one model that each goes to, whose last rows those are.
-    """
-
-    if not isinstance(scorer, Gaussians | Students):
-        return _plain_sums(x, scorer, weight=weight, shares=shares, ends=ends)
-    run = partial(_accumulate, x, scorer, weight=weight, shares=shares, ends=ends, pools=plan.pools)
-    # Squares of deviations this small would underflow unnoticed.
-    if x.dtype == torch.float32 and not plan.precise and scorer.whitener.max() < 1e12:
-        total, moments = run(torch.float32)
-        if _resolved(moments.moments if isinstance(moments, Tempered) else moments):
-            return total, moments
-        plan.precise = True
-    return run(torch.float64)

@@ -51,6 +51,15 @@ def load_tile(x: Pointer, n: int, d: int, last: bool, spare: Pointer, tile: Poin
 
 
 @inner
+def unload_tile(tile: Pointer, d: int, x: Pointer) -> None:
+    """Undo `load_tile`. Writes overrun into the next row, so each row's start comes last."""
+    step, width = lanes(narrow_zero(tile)), lanes(wide_zero(tile))
+    for j in range((d - 1) // step * step, -1, -step):
+        for row in range(0, width, step * STRIP_BYTES // REGISTER_BYTES):
+            transpose(tile + (j * width + row), width, x + (row * d + j), d)
+
+
+@inner
 def store_tile(tile: Pointer, n: int, d: int, adds: bool, x: Pointer) -> None:
     """Write a tile's first n rows back as rows, or add them to those."""
     width = lanes(wide_zero(tile))
