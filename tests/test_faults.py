@@ -176,6 +176,7 @@ def test_a_start_in_the_wrong_units(fit, kind):
     assert_right(fit(x, means=x[[0, -1]], covariances=1.0)[0], x, kind)
 
 
+@pytest.mark.parametrize("kind", ["full", "spherical", "tied"])  # one column has no other kinds
 def test_a_slow_problem_ends_at_its_optimum(fit, kind):
     rng = np.random.default_rng(2)
     x = np.r_[rng.normal(size=1600), rng.normal(2.5, size=400)][:, None]

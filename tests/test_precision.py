@@ -137,7 +137,7 @@ def test_diagonal_normals_with_gaps(kind, apart, fuses):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("odd", [-1.0, 0.5, 2.0**22 + 0.5, 1e-30, torch.inf, torch.nan])
 def test_one_odd_value_among_many_counts(odd, dtype):
-    x = torch.randint(50, (44_001, 3)).to(dtype)
+    x = torch.randint(50, (88_001, 3)).to(dtype)
     assert largest_count(x) == 49
     x[-1, -1] = odd
     assert largest_count(x) == torch.inf
@@ -149,7 +149,7 @@ def test_one_odd_value_among_many_counts(odd, dtype):
 def test_many_counts_are_looked_up():
     trials = np.array([3, 40, 300])
     model = te.Binomial(total_count=trials, probs=np.full(3, 0.3))
-    x = model.sample(44_001)
+    x = model.sample(88_001)
     np.testing.assert_allclose(model(x), stats.binom(trials, 0.3).logpmf(x).sum(1), rtol=1e-11)
     np.testing.assert_allclose(
         row_sums(lambda counts: (counts + 1).lgamma(), x), special.gammaln(x.numpy() + 1).sum(1)

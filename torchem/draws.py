@@ -23,7 +23,7 @@ __all__ = [
 
 _MANY = 1 << 14
 # Each block has a generator of its own, so the values do not depend on the number of threads.
-_BLOCK = 1 << 15
+_BLOCK = 1 << 13
 _NUMPY = {"normal": "standard_normal", "uniform": "random", "exponential": "standard_exponential"}
 
 

@@ -38,6 +38,9 @@ _FAMILIES = {
     "Gamma": te.Gamma,
     "Student t": te.StudentT,
     "Normal, 10% missing": functools.partial(te.Normal, missing=True),
+    "Diagonal normal, 10% missing": functools.partial(
+        te.Normal, covariance_type="diag", missing=True
+    ),
 }
 CASES = [
     Case("Bernoulli", 60_000, 784, 32, ("pomegranate", "StepMix")),
@@ -47,6 +50,7 @@ CASES = [
     Case("Student t", 100_000, 16, 16, ("tgmm",)),
     Case("Normal, 10% missing", 100_000, 8, 8, ("tgmm",)),
     Case("Normal, 10% missing", 20_000, 24, 8, ("tgmm",)),
+    Case("Diagonal normal, 10% missing", 100_000, 40, 10, ("StepMix",)),
 ]
 
 
@@ -93,6 +97,11 @@ def _stepmix(x: torch.Tensor, start: te.Mixture) -> Runner:
     from stepmix.stepmix import StepMix
 
     kind, rows, options = type(start.components).__name__.lower(), x.numpy(), {}
+    parts = start.components
+    if kind == "normal":
+        kind, values = "gaussian_diag_nan", {"means": parts.mean, "covariances": parts.covariance}
+    else:
+        values = {"pis": parts.probs.flatten(1)}
     if kind == "categorical":  # encoded once, not on every pass
         rows = np.eye(_CATEGORIES, dtype=np.float32)[rows.astype(int)].reshape(len(x), -1)
         options = {"integer_codes": False, "max_n_outcomes": _CATEGORIES}
@@ -103,7 +112,7 @@ def _stepmix(x: torch.Tensor, start: te.Mixture) -> Runner:
 
     def run(count: int) -> Any:
         model.weights_ = start.weights.numpy()
-        model._mm.parameters["pis"] = start.components.probs.flatten(1).numpy()
+        model._mm.parameters |= {name: value.numpy() for name, value in values.items()}
         for _ in range(count):
             model._m_step(rows, np.exp(model._e_step(rows)[1]))
         return lambda: model.score(rows)

@@ -257,9 +257,10 @@ class Multinomial(ExponentialFamily):
 
     def simulate(self, generator: torch.Generator | None, of_rest: Tensor) -> Tensor:
         draws, left = torch.empty_like(of_rest), torch.full_like(of_rest[:, 0], self.total_count)
-        for column in range(self.n_features):
+        for column in range(self.n_features - 1):
             draws[:, column] = binomial_draws(left, of_rest[:, column], generator)
             left = left - draws[:, column]
+        draws[:, -1] = left
         return draws
 
     def torch_arguments(self, probs: Tensor) -> dict[str, Any]:

@@ -214,8 +214,8 @@ class Choice(Categorical):
     def log_weights(self, given: Tensor | None) -> Tensor:
         """`(*batch, k, n)`, or with 1 in place of n."""
         slot = self.slots["probs"]
-        return (
-            (slot.read() if isinstance(slot, Slot) else slot(given).squeeze(-2)).log_softmax(-1).mT
+        return (slot.read() if isinstance(slot, Slot) else slot(given).squeeze(-2)).mT.log_softmax(
+            -2
         )
 
     def user_value(self, name: str) -> Tensor:

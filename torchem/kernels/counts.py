@@ -10,7 +10,7 @@ from .dispatch import select_module
 
 __all__ = ["largest_count", "row_sums"]
 
-_FEWEST_VALUES, _SHORT_TABLE = 1 << 17, 256
+_FEWEST_VALUES, _SHORT_TABLE = 1 << 18, 256
 
 
 def largest_count(x: Tensor) -> float:
