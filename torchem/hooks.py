@@ -56,8 +56,8 @@ class Start:
     generator: torch.Generator
     # Whether the batch holds restarts, which should differ.
     varied: bool = False
-    # The outermost mixture's centres, if a search has found them.
-    centres: Tensor | None = None
+    # The centres that a search has found, by the mixture or HMM that they are for.
+    centres: dict[Any, Tensor] | None = None
     lloyd_steps: int = 8
     # From the data's rows, which a `Share` takes, to the model's own.
     view: View = lambda rows: rows
@@ -65,7 +65,7 @@ class Start:
     def below(self, view: View, spread: Tensor) -> Start:
         """The start of a part."""
         request = replace(self.request, spread=spread)
-        return replace(self, request=request, centres=None, view=lambda rows: view(self.view(rows)))
+        return replace(self, request=request, view=lambda rows: view(self.view(rows)))
 
 
 @dataclass(slots=True)

@@ -13,21 +13,42 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from .data import Rows, column_spread
-from .kernels import Fused, Gaussians, plain, select
-from .numerics import all_hold
+from .families.monomials import of_observed
+from .kernels import Fused, Gaussians, plain, select, select_host
+from .numerics import all_finite, all_hold, mean_filled
 
 __all__ = ["Metric", "kmeans"]
+
+_COMPLETIONS = 2
+
+
+def _across_gaps(points: Rows, gaussians: Gaussians) -> Iterable[Fused | Tensor]:
+    """In float64 and about the centres, since the squares are expanded."""
+    origin, k = plain.centre_of(gaussians.mean), gaussians.offset.numel()
+    scorer = of_observed(gaussians._replace(mean=gaussians.mean - origin), origin.new_zeros(()))
+    backend = select_host(points.x, k, points.plan)
+    for rows in points.chunks(len(origin) / 8 if backend else k + 3 * len(origin)):
+        z = rows.x.double() - origin
+        yield Fused(backend, z, scorer) if backend else plain.scores(z, scorer)
 
 
 @dataclass(slots=True)
 class Metric:
-    """Squared distances in each column's own units. `whitener` is `(*batch, 1, D)`."""
+    """Squared distances in each column's own units. `whitener` is `(*batch, 1, D)`.
+
+    With `gaps`, a point may hold NaN, and only its other columns count.
+    """
 
     whitener: Tensor
+    gaps: bool = False
 
     @staticmethod
     def of(
-        points: Rows, batch_shape: torch.Size, varied: bool, spread: Tensor | None = None
+        points: Rows,
+        batch_shape: torch.Size,
+        varied: bool,
+        spread: Tensor | None = None,
+        gaps: bool = False,
     ) -> "Metric":
         """By the local spread, or if `varied`, alternately by it and the standard deviation.
 
@@ -36,10 +57,11 @@ class Metric:
         """
         deviation = spread = column_spread(points) if spread is None else spread
         if varied or not all_hold(spread):
-            deviation = points.x.double().std(0, correction=0)
+            deviation = (mean_filled(points.x) if gaps else points.x).double().std(0, correction=0)
         scales = torch.stack([spread.where(spread > 0, deviation), deviation])
         which = torch.arange(batch_shape.numel(), device=scales.device) % (1 + varied)
-        return Metric(scales.reciprocal().nan_to_num(0.0, 0.0)[which].view(*batch_shape, 1, -1))
+        whiteners = scales.reciprocal().nan_to_num(0.0, 0.0)[which]
+        return Metric(whiteners.view(*batch_shape, 1, -1), gaps)
 
     def _parts(self, points: Rows, centres: Tensor) -> Iterable[Fused | Tensor]:
         if points.x.ndim > 2:
@@ -48,6 +70,8 @@ class Metric:
             ]
         gaussians = Gaussians(centres, self.whitener, centres.new_zeros(centres.shape[:-1]))
         k = gaussians.offset.numel()
+        if self.gaps and not all_finite(points.x):
+            return _across_gaps(points, gaussians)
         if backend := select(points.x, k, points.plan):
             return [Fused(backend, points.x, gaussians)]
         chunks = points.chunks(plain.width(points.x, k, False))
@@ -98,6 +122,51 @@ def _seed(
     return at(chosen)
 
 
+def _lloyd(
+    points: Rows, weights: Tensor, centres: Tensor, metric: Metric, steps: int, varied: bool = False
+) -> Tensor:
+    x, k = points.x.flatten(0, -2).double(), centres.shape[-2]
+    x, seen = (x.nan_to_num(0.0), (x == x).double()) if metric.gaps else (x, x.new_ones(len(x), 1))
+    clusters = torch.arange(centres.shape[:-1].numel(), device=x.device)
+    moving = (clusters // k % 4 < (2 if varied else 4)).view(*centres.shape[:-1], 1)
+    flat_weights, labels = weights.flatten(), None
+    for _ in range(steps):
+        previous, labels = labels, metric.nearest(points, centres)
+        if previous is not None and labels.is_cpu and torch.equal(previous, labels):
+            break
+        cluster, order = (
+            (labels.view(-1, weights.shape[-1]) + clusters[::k, None]).flatten().sort(stable=True)
+        )
+        offsets = torch.searchsorted(cluster, clusters)
+        # Weighted sums by cluster, for all problems at once and with no copy of the points.
+        bags = partial(embedding_bag, order % len(x), offsets=offsets, mode="sum")
+        sums, mass = (
+            bags(table, per_sample_weights=flat_weights[order]).view(*centres.shape[:-1], -1)
+            for table in (x, seen)
+        )
+        centres = (sums / mass).where(moving & (mass > 0), centres)
+    return centres
+
+
+def _completed(
+    points: Rows, weights: Tensor, k: int, metric: Metric, generator: torch.Generator, steps: int
+) -> Rows:
+    """The points with a near centre's values in their gaps, one way for all the problems.
+
+    The columns' means would put such points far from every cluster, where seeds are drawn to.
+    """
+    whole = points.but(x=mean_filled(points.x))
+    metric = Metric(metric.whitener.flatten(0, -2)[:1], gaps=True)
+    weights = weights.reshape(-1, len(points)).mean(0)
+    for _ in range(_COMPLETIONS if steps else 0):
+        centres = _lloyd(
+            points, weights, _seed(whole, weights, k, metric, generator), metric, steps
+        )
+        near = centres.type_as(points.x)[metric.nearest(points, centres)]
+        whole = points.but(x=near.where(points.x.isnan(), points.x))
+    return whole
+
+
 def kmeans(
     points: Rows,
     weights: Tensor,
@@ -111,24 +180,8 @@ def kmeans(
 
     If `varied`, two in every four keep their seeds, since Lloyd's `steps` make restarts alike.
     """
-    centres = _seed(points, weights, k, metric, generator)
-    x = points.x.flatten(0, -2).double()
-    clusters = torch.arange(centres.shape[:-1].numel(), device=x.device)
-    moving = (clusters // k % 4 < (2 if varied else 4)).view(*centres.shape[:-1], 1)
-    flat_weights, ones, labels = weights.flatten(), x.new_ones(len(x), 1), None
-    for _ in range(steps):
-        previous, labels = labels, metric.nearest(points, centres)
-        if previous is not None and labels.is_cpu and torch.equal(previous, labels):
-            break
-        cluster, order = (
-            (labels.view(-1, weights.shape[-1]) + clusters[::k, None]).flatten().sort(stable=True)
-        )
-        offsets = torch.searchsorted(cluster, clusters)
-        # Weighted sums by cluster, for all problems at once and with no copy of the points.
-        bags = partial(embedding_bag, order % len(x), offsets=offsets, mode="sum")
-        sums, mass = (
-            bags(table, per_sample_weights=flat_weights[order]).view(*centres.shape[:-1], -1)
-            for table in (x, ones)
-        )
-        centres = (sums / mass).where(moving & (mass > 0), centres)
-    return centres
+    gappy = metric.gaps and not all_finite(points.x)
+    whole = _completed(points, weights, k, metric, generator, steps) if gappy else points
+    return _lloyd(
+        points, weights, _seed(whole, weights, k, metric, generator), metric, steps, varied
+    )

@@ -28,7 +28,7 @@ from .derived import keeping
 from .exported import Exported
 from .hooks import Request, Start
 from .kernels import FEWEST_ROWS, Plan
-from .numerics import all_finite, dense, may_hold, weighted_total
+from .numerics import all_finite, dense, may_hold, mean_filled, weighted_total
 from .parameters import Slot, as_value
 from .pieces import in_order, pieces_of
 from .statistics import Statistics, add_up, completed
@@ -334,12 +334,12 @@ class Model(Tree):
             weighted_total(self.log_density(one), one.weight) for one in self.pieces([rows])
         )
 
-    def points(self, rows: Rows) -> Rows:
-        """The rows in `embed`'s space, with a few covariates, and with means in the gaps."""
+    def points(self, rows: Rows, gaps: bool = False) -> Rows:
+        """The rows in `embed`'s space, with a few covariates. `gaps` stay NaN, or hold means."""
         x, given = self.embed(rows.x), rows.given
         if not all_finite(x):
             x = x.nan_to_num(torch.nan, torch.nan, torch.nan)
-            x = x.where(x == x, x.nanmean(0).nan_to_num(0.0))
+            x = x if gaps else mean_filled(x)
         if given is not None and given[:1].numel() <= _EMBEDDED_COVARIATES:
             x = torch.cat([x, given.reshape(len(x), -1).to(x.dtype)], 1)
         return Rows(x, None, rows.plan)
@@ -353,7 +353,7 @@ class Model(Tree):
         data: Data,
         sample: Rows,
         generator: torch.Generator,
-        centres: Tensor | None = None,
+        centres: dict[Any, Tensor] | None = None,
         varied: bool = False,
     ) -> None:
         """Set each placeholder from the data, by one partition for each model of the batch."""

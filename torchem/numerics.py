@@ -20,6 +20,7 @@ __all__ = [
     "log_sum_exp",
     "masked_product",
     "may_hold",
+    "mean_filled",
     "normalize",
     "weighted_total",
 ]
@@ -92,6 +93,11 @@ def weighted_total(values: Tensor, weights: Tensor | None) -> Tensor:
 def finite(difference: Tensor) -> Tensor:
     """0 in place of NaN and inf, as from raw values at an edge or a count of zero."""
     return difference.nan_to_num(0.0, 0.0, 0.0)
+
+
+def mean_filled(x: Tensor) -> Tensor:
+    """Rows `(n, D)` with each column's mean in place of NaN."""
+    return x if all_finite(x) else x.where(x == x, x.nanmean(0).nan_to_num(0.0))
 
 
 def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -84,6 +84,10 @@ class Tree(Hooks):
         return any(family.priors for family in self.families())
 
     @property
+    def takes_gaps(self) -> bool:
+        return any(family.missing for family in self.families())
+
+    @property
     def measures_information(self) -> bool:
         return any(family.measures_information for family in self.families())
 

@@ -21,7 +21,7 @@ class Alternatives(Composite):
         super().__init__()
         if len(widths := {model.n_features for model in models}) > 1:
             raise ValueError(f"The components must have the same n_features, not {sorted(widths)}.")
-        missing = any(family.missing for model in models for family in model.families())
+        missing = any(model.takes_gaps for model in models)
         for index, model in enumerate(models):
             if isinstance(model, PointMass | Uniform):  # it has nothing to learn from the gaps
                 model.missing |= missing

@@ -77,7 +77,7 @@ class HMM(Markov):
             raise ValueError(
                 "lags= needs a module to read them, as in Normal(mean=nn.Linear(2, 1))."
             )
-        if lags and any(family.missing for family in emissions.families()):
+        if lags and emissions.takes_gaps:
             raise ValueError(
                 "With lags, each step is a covariate of the next, so none can be missing."
             )

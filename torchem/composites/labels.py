@@ -1,9 +1,11 @@
 """What labels say of a mixture's components."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-__all__ = ["evidence", "log_evidence"]
+__all__ = ["as_shares", "evidence", "log_evidence"]
 
 
 def _allowed(labels: Tensor, k: int) -> Tensor:
@@ -14,6 +16,13 @@ def _allowed(labels: Tensor, k: int) -> Tensor:
 def evidence(labels: Tensor, k: int) -> Tensor:
     """The plausibility of each component for each row, `(K, n)`. An unknown label gives ones."""
     return labels.T if labels.ndim > 1 else _allowed(labels, k).double()
+
+
+def as_shares(labels: Any, k: int) -> Tensor:
+    """`(K, n)`, with zeros where a label says nothing."""
+    plausible = evidence(labels, k)
+    informative = plausible.amax(0) > plausible.amin(0) if k > 1 else plausible[0] > 0
+    return plausible / plausible.sum(0) * informative
 
 
 def log_evidence(labels: Tensor, k: int) -> Tensor:

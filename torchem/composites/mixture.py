@@ -214,13 +214,13 @@ class Mixture(Switch):
         return log_density, sums
 
     def examine(self, rows: Rows) -> tuple[Tensor, Collect]:
-        return super().examine(rows) if self._fuse(rows) else self._examine(rows)
+        if not (fused := self._fuse(rows)):
+            return self._examine(rows)
+        return fused.log_sum(), lambda shares: self._expect_fused(fused, rows, shares)[1]
 
     def expect(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
         if fused := self._fuse(rows):
-            if result := fused.expect(shares, rows.plan):
-                return result[0], (result[1].unsqueeze(-2), result[2])
-            return self._expect_in_torch(rows, shares)
+            return self._expect_fused(fused, rows, shares)
         log_density, collect = self._examine(rows)
         return weighted_total(log_density, shares), collect(shares)  # type: ignore[arg-type]
 
@@ -234,8 +234,10 @@ class Mixture(Switch):
         result = fused.expect(ordered.weight, rows.plan)
         return result and (result[0], (result[1].unsqueeze(-2), result[2]))
 
-    def _expect_in_torch(self, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
-        """`expect` for rows that overflowed the kernel's float32."""
+    def _expect_fused(self, fused: Fused, rows: Rows, shares: Tensor | None) -> tuple[Tensor, Any]:
+        """Rows that overflow the kernel's float32 take the torch path."""
+        if result := fused.expect(shares, rows.plan):
+            return result[0], (result[1].unsqueeze(-2), result[2])
         rows = rows.but(plan=replace(rows.plan, backend="torch"))
         chunks = rows.chunks(self.width(rows))
         weights = [None] * len(chunks) if shares is None else shares.split(len(chunks[0]), -1)

@@ -1,7 +1,6 @@
 """A mixture's start: each row goes to one component, by its label or the nearest centre."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ..kmeans import Metric, kmeans
 from ..numerics import all_hold
 from ..statistics import add_up
 from .alternatives import Alternatives
-from .labels import evidence
+from .labels import as_shares
 
 __all__ = ["partition"]
 
@@ -21,35 +20,33 @@ __all__ = ["partition"]
 _BYSTANDER = 0.1
 
 
-def _known(rows: Rows, k: int) -> Tensor:
-    """The labels as shares `(K, n)`, and zeros where they say nothing."""
-    assert rows.labels is not None
-    plausible = evidence(rows.labels, k)
-    informative = plausible.amax(0) > plausible.amin(0) if k > 1 else plausible[0] > 0
-    return plausible / plausible.sum(0) * informative
-
-
-def _anchored(mixture: Any, start: Start, cluster: Callable[[], Tensor], metric: Metric) -> Tensor:
+def _anchored(
+    mixture: Any, start: Start, places: Tensor, cluster: Callable[[], Tensor], metric: Metric
+) -> Tensor:
     """Put each labelled class's mean in its place, and keep the centres that lie farthest off."""
 
-    def sums(rows: Rows) -> tuple[Tensor, Tensor]:
-        shares = _known(rows, mixture.n_components) * rows.weights()
-        return shares.sum(1), shares @ mixture.points(rows).x.double()
+    def sums(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        shares = as_shares(rows.labels, mixture.n_components)[places] * rows.weights()
+        x, count = mixture.points(rows, metric.gaps).x.double(), shares.sum(1, keepdim=True)
+        if not metric.gaps:
+            return count, count, shares @ x
+        return count, shares @ (x == x).double(), shares @ x.nan_to_num(0.0)
 
     width = (mixture.n_components + metric.whitener.shape[-1]) / 8
     pieces = (rows for block in start.data for rows in block.chunks(width))
-    count, total = start.data.ranks.total(add_up(sums(start.view(rows)) for rows in pieces))
-    labelled = count > 0
-    means = total[labelled] / count[labelled, None]
-    if labelled.all():
+    count, seen, total = start.data.ranks.total(add_up(sums(start.view(rows)) for rows in pieces))
+    labelled = count[:, 0] > 0
+    means = (total / seen)[labelled]
+    if labelled.all() and seen.all():
         return means.expand(*mixture.batch_shape, -1, -1)
     centres = cluster()
     closeness = metric.closeness(Rows(means, None, start.sample.plan), centres)
-    spare = torch.ones_like(centres[..., 0], dtype=torch.bool)
-    for own in closeness.unbind(-1):
-        spare.scatter_(-1, own.masked_fill(~spare, -torch.inf).argmax(-1, keepdim=True), False)
-    result = torch.empty_like(centres)
-    result[..., labelled, :] = means
+    spare, result = torch.ones_like(centres[..., 0], dtype=torch.bool), torch.empty_like(centres)
+    for place, mean, own in zip(labelled.nonzero()[:, 0].tolist(), means, closeness.unbind(-1)):
+        taken = own.masked_fill(~spare, -torch.inf).argmax(-1, keepdim=True)
+        spare.scatter_(-1, taken, False)
+        near = centres.take_along_dim(taken.unsqueeze(-1), -2)[..., 0, :]
+        result[..., place, :] = near.where(mean.isnan(), mean)
     result[..., ~labelled, :] = centres[spare].view(*centres.shape[:-2], -1, centres.shape[-1])
     return result
 
@@ -61,38 +58,40 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     listed, labelled = isinstance(components, Alternatives), own.labels is not None
     if k == 1 and not listed:
         return lambda rows: share(rows).unsqueeze(-2), weights.sum(-1, keepdim=True)
-    clustered = components.unplaced() if listed and not labelled else list(range(k))
-    sample, centres = mixture.points(own), None if mixture.conditional else components.centres()
-    metric = Metric.of(
-        sample, batch, start.varied, mixture.spread_of(sample, own, start.request.spread)
-    )
-    centres = start.centres if centres is None else centres
+    clustered = list(range(k))
+    if listed:
+        clustered = components.fitted() if labelled else components.unplaced()
+    places = torch.tensor(clustered, dtype=torch.long, device=weights.device)
+    gaps = components.takes_gaps
+    sample = mixture.points(own, gaps)
+    spread = mixture.spread_of(sample, own, start.request.spread)
+    metric = Metric.of(sample, batch, start.varied, spread, gaps)
+    centres = None if mixture.conditional else components.centres()
+    found = start.centres.get(mixture) if start.centres else None
     # EM decides whether a given component with no nearest rows lives.
-    allowance = weights.mean(-1, keepdim=True) * (centres is not None or labelled or listed)
+    given = centres is not None or found is not None
+    allowance = weights.mean(-1, keepdim=True) * (given or labelled or listed)
+
+    def cluster() -> Tensor:
+        if found is not None and not (labelled and found.shape[-2] != len(clustered)):
+            return found
+        steps = start.lloyd_steps
+        return kmeans(sample, weights, len(clustered), metric, start.generator, steps, start.varied)
+
     if centres is None and clustered:
-        cluster = partial(
-            kmeans,
-            sample,
-            weights,
-            len(clustered),
-            metric,
-            start.generator,
-            start.lloyd_steps,
-            start.varied,
-        )
-        centres = _anchored(mixture, start, cluster, metric) if labelled else cluster()
-    places = torch.tensor(clustered, device=weights.device)
+        centres = _anchored(mixture, start, places, cluster, metric) if labelled else cluster()
+        # A component that is a mixture may have a centre for each of its own.
+        places = places.repeat_interleave(centres.shape[-2] // len(clustered))
 
     def divided(rows: Rows) -> Tensor:
         weight, rows = share(rows).unsqueeze(-2), start.view(rows)
         shares = weight.new_zeros(*batch, k, len(rows))
         if len(clustered) < k:
             shares.fill_(_BYSTANDER)[..., clustered, :] = 0.0
-        known: Any = _known(rows, k) if labelled else None
+        known: Any = as_shares(rows.labels, k) if labelled else None
         if centres is not None and not (labelled and all_hold(known.any(0))):
-            shares.scatter_(
-                -2, places[metric.nearest(mixture.points(rows), centres)].unsqueeze(-2), 1.0
-            )
+            nearest = metric.nearest(mixture.points(rows, gaps), centres)
+            shares.scatter_(-2, places[nearest].unsqueeze(-2), 1.0)
         if labelled:
             shares = known.where(known.any(0), shares)
         if listed:  # a cluster may lie outside its component's support

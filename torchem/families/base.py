@@ -51,6 +51,8 @@ class Family(Model):
     missing = False
     # Whether no kernel serves rows with gaps.
     slowed_by_gaps = False
+    # The multiply-adds that a kernel's table costs for each distinct value in a column.
+    cost_per_value = 0
     # A value inside the support, which stands in where one is masked out.
     safe = 0.0
     # The slots that hold one number a model, which reads back without an axis.

@@ -15,7 +15,7 @@ from ..derived import derived
 from ..kernels import Fused, Gaussians, OfLogSquares, OfMonomials, plain
 from ..statistics import Moments
 
-__all__ = ["cancels_little", "of_logs", "with_gaps"]
+__all__ = ["cancels_little", "of_logs", "of_observed", "with_gaps"]
 
 # In units beyond this or its inverse, squares could leave float64's range.
 _LARGEST_UNIT = 1e100
@@ -47,6 +47,13 @@ def of_logs(gaussians: Gaussians, dtype: torch.dtype) -> OfLogSquares | None:
     return OfLogSquares(torch.cat([slope - 1, curvature], -1), gaussians.offset + constant.sum(-1))
 
 
+def of_observed(gaussians: Gaussians, of_gaps: Tensor) -> OfMonomials:
+    """A gap scores its column's `of_gaps`, in place of a distance."""
+    slope, curvature, constant = _expanded(gaussians.mean, gaussians.whitener)
+    coefficients = torch.cat([slope, curvature, of_gaps - constant], -1)
+    return OfMonomials(coefficients, gaussians.offset + constant.sum(-1))
+
+
 def with_gaps(backend: ModuleType, rows: Rows, gaussians: Gaussians) -> Fused:
     """Its sums are moments in which each gap holds its component's mean and variance."""
 
@@ -58,11 +65,7 @@ def with_gaps(backend: ModuleType, rows: Rows, gaussians: Gaussians) -> Fused:
     if not cancels_little(gaussians, rows.x.dtype, origin):  # the means have since moved far
         origin, z = centred()
     mean, whitener = gaussians.mean - origin, gaussians.whitener
-    slope, curvature, constant = _expanded(mean, whitener)
-    of_gaps = (math.sqrt(2 * math.pi) / whitener).log() - constant
-    linear = OfMonomials(
-        torch.cat([slope, curvature, of_gaps], -1), gaussians.offset + constant.sum(-1)
-    )
+    linear = of_observed(gaussians._replace(mean=mean), (math.sqrt(2 * math.pi) / whitener).log())
 
     def moments(sums: Moments) -> Moments:
         first, second, gaps = sums.first.chunk(3, -1)

@@ -114,6 +114,7 @@ class NegativeBinomial(Columnwise):
 
     closed_form, discrete, draws_by_table = ("mean", "dispersion"), True, True
     support, torch_class = _COUNTS, torch.distributions.NegativeBinomial
+    cost_per_value = 3000
     mean, log_mean = Reading(), Reading("mean")
     dispersion, log_dispersion = Reading(), Reading("dispersion")
 

@@ -18,7 +18,7 @@ from .moves import can_move, split_and_merge
 from .options import Options
 from .problem import Problem
 
-__all__ = ["Search"]
+__all__ = ["SURENESS", "Search"]
 
 _MOST_RESTARTS = 24
 _MOST_MOVES = 12
@@ -30,7 +30,7 @@ _HEAT, _FINAL = 5, 150
 # A candidate is out when it trails by this many times its gain over the last stretch.
 _STRETCH, _CATCH_UP = 4, 15
 # A component that has spread over the noise holds those rows narrowly, and this power drops them.
-_SURENESS = 8
+SURENESS = 8
 # Optima closer than this, in nats, count as the same.
 _SAME = 0.01
 # In multiply-adds: what a search may spend, or on a sample, where other work is waiting, for each
@@ -40,6 +40,20 @@ _BUDGET, _BUDGET_PER_COMPONENT, _BUDGET_PASSES = 1.5e10, 3e8, 5
 _TORCH_COST = 300
 # Candidates hold this many parameters at most, together, and moves this many responsibilities.
 _CANDIDATE_NUMBERS, _MOVE_NUMBERS = 1 << 19, 1 << 21
+
+
+def _costs(model: Any, sample: Rows, numbers: int) -> tuple[float, float]:
+    """Of a pass of one candidate, in multiply-adds: for each row, and for its tables."""
+    row_cost = 40 * model.n_latent * model.batch_shape.numel() + 2 * numbers
+    scored = model.components if model.sequential else model
+    if model.device.type != "cpu":
+        return row_cost, 0
+    # Many candidates together are large enough for a kernel, if there is one.
+    if sample.plan.backend == "torch" or not scored.fuses(sample.but(plan=Plan("numba"))):
+        return 4 * row_cost + _TORCH_COST * scored.width(sample), 0
+    each = sum(f.cost_per_value * f.batch_shape.numel() * f.n_features for f in model.families())
+    distinct = each and sample.x.sort(0).values.diff(dim=0).gt(0).sum(0).double().mean().item()
+    return row_cost, each * distinct
 
 
 class Search:
@@ -54,18 +68,15 @@ class Search:
             for family in model.families()
             for slot in family.find()
         )
-        row_cost: float = 40 * model.n_latent * model.batch_shape.numel() + 2 * self.numbers
-        plan = sample.plan
-        if not model.fuses(next(iter(data))) and model.device.type == "cpu":
-            # Many candidates must not make a small fit wait for the compiler.
-            plan = Plan("torch")
-            width = model.width(sample.but(plan=plan))
-            row_cost = 4 * row_cost + _TORCH_COST * width
+        # Many candidates must not make a small fit wait for the compiler.
+        in_torch = model.device.type == "cpu" and not model.fuses(next(iter(data)))
+        plan = Plan("torch") if in_torch else sample.plan
+        row_cost, table_cost = _costs(model, sample.but(plan=plan), self.numbers)
         self.sample = sample.but(plan=plan, memo={})
         self.data = Data(
             [self.sample], float(sample.weights().sum()), len(sample), data.spread, data.length
         )
-        self.pass_cost = row_cost * len(sample)
+        self.pass_cost = row_cost * len(sample) + table_cost
         self.whole = whole = len(sample) >= data.n_weighted
         self.budget = _BUDGET if whole else min(_BUDGET, _BUDGET_PER_COMPONENT * model.n_latent)
         self.budget += _BUDGET_PASSES * row_cost * data.n_weighted
@@ -147,7 +158,7 @@ class Search:
     def _rows_of(self, model: Mixture, parts: list[int], spread: Tensor) -> Data:
         """The sample, weighted by how surely each row belongs to some components."""
         posterior = model.per_row(model.responsibilities, self.sample)[..., parts, :].sum(-2)
-        shares = (posterior**_SURENESS).reshape(-1, len(self.sample)).mean(0).clamp_min(1e-9)
+        shares = (posterior**SURENESS).reshape(-1, len(self.sample)).mean(0).clamp_min(1e-9)
         rows = self.sample.but(weight=self.sample.weights() * shares, memo={})
         return Data.of(rows, spread, torch.Size())
 

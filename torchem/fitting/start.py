@@ -5,25 +5,25 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import grouped
 from ..composites import HMM, Mixture
 from ..composites.alternatives import Alternatives
+from ..composites.labels import as_shares
 from ..composites.switch import Switch
 from ..data import Data, Rows, column_spread
-from ..families import Normal
 from ..kmeans import Metric
 from ..model import Model
 from ..parameters import Weight
 from .group_start import start_groups
 from .options import Options
+from .proxy import adopt_if_better, start_by_proxy
 from .search import Search
 
 __all__ = ["generator_for", "start"]
 
 _FEWEST_SAMPLED = 4096
-_MANY_STATES = 5
+_MANY_COMPONENTS, _FEW_RESTARTS = 5, 4
 _ROWS_PER_COMPONENT = 64
 # With fewer, chance gains on the sample hide real ones.
 _ROWS_PER_PARAMETER = 4
@@ -61,26 +61,6 @@ def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
     return Rows.join([sample, strays.but(weight=weights)]).but(memo={})
 
 
-def _centres(
-    model: Model, data: Data, sample: Rows, options: Options, generator: torch.Generator
-) -> Tensor | None:
-    """Search with a simpler mixture, for a model that would overfit the sample."""
-    points = model.points(sample).but(weight=sample.weight)
-    template = Normal(
-        mean=points.x.new_zeros(points.x.shape[1]),
-        covariance_type="tied_diag",
-        batch_shape=model.batch_shape,
-        dtype=model.dtype,
-    )
-    simple = Mixture(template.repeated(len(model.batch_shape), model.n_labels, True, generator))
-    embedded = Data([points], data.n, data.n_weighted, column_spread(points))
-    search = Search(simple, embedded, points, options, generator)
-    if not search.affordable:
-        return None
-    search.run(None)
-    return simple.components.centres()
-
-
 def start(model: Model, data: Data, options: Options, searches: bool) -> None:
     """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked."""
     if data.counts is not None:
@@ -96,10 +76,7 @@ def start(model: Model, data: Data, options: Options, searches: bool) -> None:
         slot.doubt(True)
     _start(model, data, options, searches)
     _start(as_given, data, options, searches=False)
-    sample = data.spaced(_FEWEST_SAMPLED)
-    if as_given.total(sample).sum() > model.total(sample).sum():
-        for own, other in zip(model.find(), as_given.find()):
-            own.write(other.read())
+    adopt_if_better(model, as_given, data.spaced(_FEWEST_SAMPLED))
 
 
 def _start_apart(model: Model, data: Data, options: Options, searches: bool) -> None:
@@ -162,6 +139,27 @@ def _is_fresh(model: Model) -> bool:
     return model.centres() is None and all(one.linear for one in predictors)
 
 
+def _is_open(model: Any, sample: Rows) -> bool:
+    """Whether there are components to find, which no label places."""
+    if sample.labels is None:
+        return model.n_latent > 1
+    named = as_shares(sample.labels, model.n_labels).any(1)
+    nested = isinstance(model.components, Alternatives) and model.n_latent > model.n_labels
+    return nested or not named.all()
+
+
+def _needs_entrant(model: Switch, search: Search) -> bool:
+    """Only a flat mixture has split-and-merge, and a slow one can afford little of it."""
+    if isinstance(model.components, Mixture):
+        return True
+    hard = (
+        model.sequential
+        or isinstance(model.components, Alternatives)
+        or search.restarts < _FEW_RESTARTS
+    )
+    return hard and model.n_latent >= _MANY_COMPONENTS
+
+
 def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
     placeholders = any(slot.is_placeholder for slot in model.find())
     fresh = placeholders and _is_fresh(model)
@@ -176,27 +174,22 @@ def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
     sample = data.sample(max(size, rows_needed) if asked else size, generator)
     if model.n_latent > 1 and len(sample) < data.n_weighted:
         sample = _with_strays(model, data, sample)
-    centres = None
     if asked:
         if not fresh:
             model.start_from(data, sample, generator)
         Search(model, data, sample, options, generator).run(None if fresh else model)
         return
-    if (
-        searches
-        and fresh
-        and model.n_latent > 1
-        and options.restarts is None
-        and sample.labels is None
-    ):
-        too_rich = len(sample) < rows_needed and isinstance(model, Switch)
-        # An HMM has no split-and-merge of its own, so a mixture's finds one of its starts.
-        if too_rich or (model.sequential and model.n_labels >= _MANY_STATES):
-            centres = _centres(model, data, sample, options, generator)
-        if not too_rich and (search := Search(model, data, sample, options, generator)).affordable:
-            if centres is not None:
-                own = copy.deepcopy(model)
-                own.start_from(data, sample, generator, centres)
-            search.run(None if centres is None else own)
-            return
-    model.start_from(data, sample, generator, centres)
+    if not (searches and fresh and options.restarts is None and _is_open(model, sample)):
+        model.start_from(data, sample, generator)
+        return
+    search = Search(model, data, sample, options, generator)
+    if not isinstance(model, Switch):
+        search.run(None) if search.affordable else model.start_from(data, sample, generator)
+    # The sample may be too small for the model, or lack the few labels that name its components.
+    elif len(sample) < rows_needed or not search.affordable or sample.labels is not None:
+        start_by_proxy(model, data, sample, options, generator)
+    elif _needs_entrant(model, search):
+        start_by_proxy(entrant := copy.deepcopy(model), data, sample, options, generator)
+        search.run(entrant)
+    else:
+        search.run(None)

@@ -1,0 +1,141 @@
+"""A start from the clusters of a simpler mixture, whose search is quick and does not overfit."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..composites import Mixture
+from ..composites.alternatives import Alternatives
+from ..data import Data, Rows, column_spread
+from ..families import Normal, Uniform
+from ..numerics import finite, mean_filled
+from .loop import iterate
+from .methods import plain_em
+from .options import Options
+from .problem import Problem
+from .search import SURENESS, Search
+
+__all__ = ["adopt_if_better", "start_by_proxy"]
+
+_NOISE_ITERATIONS, _FEWEST_CLUSTERED = 12, 8
+
+
+def adopt_if_better(model: Any, rival: Any, sample: Rows) -> None:
+    """Take the values of a copy that gives the sample a higher likelihood."""
+    if rival.total(sample).sum() > model.total(sample).sum():
+        for own, other in zip(model.find(), rival.find()):
+            own.write(other.read())
+
+
+def _clustered(model: Any) -> tuple[Any, int]:
+    """The mixture that the clusters are for, and their number. In a list, only some need one."""
+    if not isinstance(parts := model.components, Alternatives):
+        return model, model.n_labels
+    unplaced = [parts[index] for index in parts.unplaced()]
+    if len(unplaced) == 1 and isinstance(unplaced[0], Mixture):
+        return _clustered(unplaced[0])
+    return model, len(unplaced)
+
+
+class _Proxy:
+    """Normals with one diagonal covariance, on the sample as the points that a mixture clusters."""
+
+    def __init__(
+        self, owner: Any, data: Data, sample: Rows, options: Options, generator: torch.Generator
+    ) -> None:
+        self.owner, self.options, self.generator = owner, options, generator
+        self.points = points = self.embed(sample)
+        self.data = Data([points], data.n, data.n_weighted, column_spread(points))
+
+    def embed(self, rows: Rows) -> Rows:
+        return self.owner.points(rows, self.owner.takes_gaps).but(weight=rows.weight)
+
+    def _fresh(self, k: int, batch_shape: tuple[int, ...]) -> Mixture:
+        template = Normal(
+            mean=self.points.x.new_zeros(self.points.x.shape[1]),
+            covariance_type="tied_diag",
+            missing=self.owner.takes_gaps,
+            batch_shape=batch_shape,
+            dtype=self.owner.dtype,
+        )
+        return Mixture(template.repeated(len(batch_shape), k, True, self.generator))
+
+    def search(self, k: int) -> Mixture | None:
+        clusters = self._fresh(k, self.owner.batch_shape)
+        search = Search(clusters, self.data, self.points, self.options, self.generator)
+        if not search.affordable:
+            return None
+        search.run(None)
+        return clusters
+
+    def without_noise(self, k: int) -> Callable[[Rows], Rows]:
+        """A view that weights rows by how surely they lie in a cluster, not in a uniform box."""
+        low, high = mean_filled(self.points.x).double().aminmax(dim=0)
+        margin = (high - low).where(high > low, 1.0) / 100 + 1e-6 * high.abs()
+        box = Uniform(low=low - margin, high=high + margin, dtype=self.owner.dtype)
+        clusters, own = self._fresh(k, ()), Data.of(self.points, self.data.spread, torch.Size())
+        both = Mixture([clusters, box])
+        both.start_from(own, self.points, self.generator)
+        iterate(problem := Problem(both, own), plain_em(problem), _NOISE_ITERATIONS, 0.0)
+        # Seeds are drawn to the noise, where a component then holds a few rows for good.
+        logs = clusters.log_weights()
+        few = logs + math.log(len(self.points)) < math.log(_FEWEST_CLUSTERED)
+        clusters.mixing.slots["probs"].write(
+            logs.masked_fill(few & (logs < logs.max()), -torch.inf)[None]
+        )
+
+        def view(rows: Rows) -> Rows:
+            points = self.embed(rows).but(weight=None)
+            surely = both.per_row(both.responsibilities, points)[0] ** SURENESS
+            return rows.but(weight=rows.weights() * surely.clamp_min(1e-30))
+
+        return view
+
+
+def _in_groups(features: Tensor, size: int) -> Tensor:
+    """An order of the rows in which each `size` lie close together, the tightest group first."""
+    distances, groups = torch.cdist(features, features), []
+    for _ in range(len(features) // size):
+        lengths, neighbours = distances.topk(size, largest=False)
+        groups.append(group := neighbours[lengths.sum(1).argmin()])
+        distances[group], distances[:, group] = torch.inf, torch.inf
+    return torch.cat(groups)
+
+
+def _neighbours_in_time(posterior: Tensor, step: Any) -> Tensor:
+    """Each cluster's successors and predecessors, which those of one state have in common."""
+    pairs = (posterior[:, :-1] * (step.diff() == 1)) @ posterior[:, 1:].T
+    return torch.cat([finite(one / one.sum(1, True)).sqrt() for one in (pairs, pairs.T)], 1)
+
+
+def start_by_proxy(
+    model: Any, data: Data, sample: Rows, options: Options, generator: torch.Generator
+) -> None:
+    """Set the placeholders of a mixture or an HMM."""
+    owner, k = _clustered(model)
+    proxy = _Proxy(owner, data, sample, options, generator)
+    if any(isinstance(family, Uniform) for family in model.families()):
+        view = proxy.without_noise(max(k, 1))
+        data, sample = data.through(view, data.spread), view(sample)
+        proxy = _Proxy(owner, data, sample, options, generator)
+    nested, rival = isinstance(model.components, Mixture), None
+    if nested and not model.batch_shape and sample.labels is None:
+        # A component's own components may lie far apart, so find all of them and then group them.
+        size = model.components.n_components
+        if size > 1 and (leaves := proxy.search(k * size)):
+            centres, rival = leaves.components.centres(), copy.deepcopy(model)
+            features = finite(centres / proxy.data.spread)
+            if model.sequential:
+                posterior = leaves.per_row(leaves.responsibilities, proxy.points).double()
+                features = _neighbours_in_time(posterior, sample.step)
+            centres = centres[_in_groups(features, size)]
+            found = {rival: centres, rival.components: centres.view(k, size, -1)}
+            rival.start_from(data, sample, generator, found)
+    clusters = proxy.search(k) if k > 1 else None
+    model.start_from(data, sample, generator, clusters and {owner: clusters.components.centres()})
+    if rival is not None:
+        adopt_if_better(model, rival, sample)
