@@ -21,7 +21,7 @@ from .search import SURENESS, Search
 
 __all__ = ["adopt_if_better", "start_by_proxy"]
 
-_NOISE_ITERATIONS, _FEWEST_CLUSTERED = 12, 8
+_NOISE_ITERATIONS, _SEEDS_PER_CLUSTER, _FEWEST_CLUSTERED = 12, 6, 8
 
 
 def adopt_if_better(model: Any, rival: Any, sample: Rows) -> None:
@@ -77,13 +77,17 @@ class _Proxy:
         low, high = mean_filled(self.points.x).double().aminmax(dim=0)
         margin = (high - low).where(high > low, 1.0) / 100 + 1e-6 * high.abs()
         box = Uniform(low=low - margin, high=high + margin, dtype=self.owner.dtype)
-        clusters, own = self._fresh(k, ()), Data.of(self.points, self.data.spread, torch.Size())
-        both = Mixture([clusters, box])
-        both.start_from(own, self.points, self.generator)
+        own, n = Data.of(self.points, self.data.spread, torch.Size()), len(self.points)
+        # Enough seeds by chance to meet every cluster; k-means++ would put them on the noise.
+        count = max(k, min(_SEEDS_PER_CLUSTER * k, n // (3 * _FEWEST_CLUSTERED)))
+        seeds = torch.randperm(n, generator=self.generator, device="cpu")[:count].to(low.device)
+        both = Mixture([clusters := self._fresh(count, ()), box])
+        centres = {clusters: mean_filled(self.points.x)[seeds].double()}
+        both.start_from(own, self.points, self.generator, centres)
         iterate(problem := Problem(both, own), plain_em(problem), _NOISE_ITERATIONS, 0.0)
-        # Seeds are drawn to the noise, where a component then holds a few rows for good.
+        # A seed on the noise would hold a few rows for good.
         logs = clusters.log_weights()
-        few = logs + math.log(len(self.points)) < math.log(_FEWEST_CLUSTERED)
+        few = logs + math.log(n) < math.log(_FEWEST_CLUSTERED)
         clusters.mixing.slots["probs"].write(
             logs.masked_fill(few & (logs < logs.max()), -torch.inf)[None]
         )

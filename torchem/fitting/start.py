@@ -12,6 +12,7 @@ from ..composites.alternatives import Alternatives
 from ..composites.labels import as_shares
 from ..composites.switch import Switch
 from ..data import Data, Rows, column_spread
+from ..families import Uniform
 from ..kmeans import Metric
 from ..model import Model
 from ..parameters import Weight
@@ -157,7 +158,11 @@ def _needs_entrant(model: Switch, search: Search) -> bool:
         or isinstance(model.components, Alternatives)
         or search.restarts < _FEW_RESTARTS
     )
-    return hard and model.n_latent >= _MANY_COMPONENTS
+    return (
+        (hard
+        and model.n_latent >= _MANY_COMPONENTS)
+        or any(isinstance(f, Uniform) for f in model.families())
+    )
 
 
 def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
