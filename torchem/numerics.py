@@ -19,6 +19,7 @@ __all__ = [
     "log_product",
     "log_sum_exp",
     "masked_product",
+    "matching",
     "may_hold",
     "mean_filled",
     "normalize",
@@ -98,6 +99,17 @@ def finite(difference: Tensor) -> Tensor:
 def mean_filled(x: Tensor) -> Tensor:
     """Rows `(n, D)` with each column's mean in place of NaN."""
     return x if all_finite(x) else x.where(x == x, x.nanmean(0).nan_to_num(0.0))
+
+
+def matching(overlap: Tensor) -> Tensor:
+    """A column for each row of `(B, K, K)`, the greatest overlaps first. It overwrites them."""
+    b, k, _ = overlap.shape
+    order, each = overlap.new_empty(b, k, dtype=torch.long), torch.arange(b, device=overlap.device)
+    for _ in range(k):
+        best = overlap.flatten(1).argmax(1)
+        order[each, best // k] = best % k
+        overlap[each, best // k, :] = overlap[each, :, best % k] = -1
+    return order
 
 
 def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

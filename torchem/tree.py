@@ -179,6 +179,19 @@ class Tree(Hooks):
         model._reshape(lambda shape: (*shape[:position], size, *shape[position:]))
         return model
 
+    def replicas(
+        self: M, count: int, afresh: bool = False, generator: torch.Generator | None = None
+    ) -> M:
+        """`repeated` on a new first axis, whose models share nothing."""
+        model = self
+        if any(slot.tied and not slot.batch_shape for slot in self.find()):
+            with torch.inference_mode(False):
+                model = copy.deepcopy(self)
+            for family in model.families():
+                if not family.batch_shape and any(slot.tied for slot in family.find()):
+                    family.untie()
+        return model.repeated(0, count, afresh, generator)
+
     def keep(self, index: Tensor) -> None:
         """Select along the first batch axis, in place, by an index `(kept, *batch_shape[1:])`."""
         for slot in self.find():

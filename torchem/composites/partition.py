@@ -69,19 +69,20 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     centres = None if mixture.conditional else components.centres()
     found = start.centres.get(mixture) if start.centres else None
     # EM decides whether a given component with no nearest rows lives.
-    given = centres is not None or found is not None
+    given = centres is not None or bool(start.centres)
     allowance = weights.mean(-1, keepdim=True) * (given or labelled or listed)
 
     def cluster() -> Tensor:
-        if found is not None and not (labelled and found.shape[-2] != len(clustered)):
+        if found is not None and found.shape[-2] == len(clustered):
             return found
         steps = start.lloyd_steps
         return kmeans(sample, weights, len(clustered), metric, start.generator, steps, start.varied)
 
-    if centres is None and clustered:
+    if start.centres and components in start.centres:  # each has a centre for each of its own
+        centres = start.centres[components].flatten(0, 1)
+        places = places.repeat_interleave(components.n_labels)
+    elif centres is None and clustered:
         centres = _anchored(mixture, start, places, cluster, metric) if labelled else cluster()
-        # A component that is a mixture may have a centre for each of its own.
-        places = places.repeat_interleave(centres.shape[-2] // len(clustered))
 
     def divided(rows: Rows) -> Tensor:
         weight, rows = share(rows).unsqueeze(-2), start.view(rows)

@@ -90,6 +90,10 @@ class Ellipsoid(Family):
             *self.batch_shape, self.n_features, dtype=torch.float64, device=self.device
         )
 
+    def untie(self) -> None:
+        self.tied = self.scatter.tied = False
+        self.covariance_type = self.covariance_type.removeprefix("tied_").replace("tied", "full")
+
     def read_scatter(self) -> Any:
         if isinstance(self.scatter, Predictor):
             return self.scatter.module
@@ -364,16 +368,12 @@ class Ellipsoid(Family):
             survey, origin, _ = self._survey(known)
             centre = (survey.filled + origin)[0].movedim(-1, 0)
             raw = raw.expand(*self.batch_shape, *self.scatter.event_shape)
-            self.tied = False
-            self.covariance_type = self.covariance_type.removeprefix("tied_").replace(
-                "tied", "full"
-            )
+            self.untie()
         self.structure, raw = self.structure.narrow(
             raw, self.n_features, columns, known is not None
         )
         self.n_features, self.priors = len(columns), {}
         self.location.take(centre[..., columns], 1)
         self.scatter.take(raw, len(self.structure.event_shape(len(columns))))
-        self.scatter.tied = self.tied
         if self.covariance_type in ("full", "tied"):  # one column is stored as a diagonal
             self.scatter.constraint = self.structure.constraint

@@ -113,7 +113,7 @@ def split_and_merge(
             index.view(index.shape + (1,) * (pool.ndim - index.ndim)), axis + 1
         )
 
-    candidates = model.repeated(0, count, False, generator)
+    candidates = model.replicas(count, False, generator)
     for new, old, half in zip(*(m.components.find() for m in (candidates, model, halves))):
         if not old.frozen and old.batch_shape[axis] == k:  # a tied value stays
             new.write(gather(old.read(), half.read()))

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,18 +11,20 @@ from torch import Tensor
 
 from ..composites import Mixture
 from ..composites.alternatives import Alternatives
+from ..composites.labels import as_shares
 from ..data import Data, Rows, column_spread
-from ..families import Normal, Uniform
-from ..numerics import finite, mean_filled
+from ..families import Normal, PointMass, Uniform
+from ..numerics import finite, matching, mean_filled
 from .loop import iterate
 from .methods import plain_em
 from .options import Options
 from .problem import Problem
 from .search import SURENESS, Search
 
-__all__ = ["adopt_if_better", "start_by_proxy"]
+__all__ = ["adopt_if_better", "has_noise", "start_by_proxy"]
 
 _NOISE_ITERATIONS, _SEEDS_PER_CLUSTER, _FEWEST_CLUSTERED = 12, 6, 8
+_AT_AN_ATOM = 1e-6
 
 
 def adopt_if_better(model: Any, rival: Any, sample: Rows) -> None:
@@ -100,20 +103,43 @@ class _Proxy:
         return view
 
 
-def _in_groups(features: Tensor, size: int) -> Tensor:
-    """An order of the rows in which each `size` lie close together, the tightest group first."""
-    distances, groups = torch.cdist(features, features), []
-    for _ in range(len(features) // size):
+def _apart_from(atom: PointMass, rows: Rows) -> Rows:
+    """With little weight on the rows that a point mass would take."""
+    taken = atom.log_density(rows).isfinite().reshape(-1, len(rows)).any(0)
+    return rows.but(weight=rows.weights() * torch.where(taken, _AT_AN_ATOM, 1.0))
+
+
+def _in_groups(distances: Tensor, size: int) -> Tensor:
+    """Groups `(K, size)` of items that lie close together, the tightest first."""
+    groups = []
+    for _ in range(len(distances) // size):
         lengths, neighbours = distances.topk(size, largest=False)
         groups.append(group := neighbours[lengths.sum(1).argmin()])
         distances[group], distances[:, group] = torch.inf, torch.inf
-    return torch.cat(groups)
+    return torch.stack(groups)
 
 
-def _neighbours_in_time(posterior: Tensor, step: Any) -> Tensor:
-    """Each cluster's successors and predecessors, which those of one state have in common."""
-    pairs = (posterior[:, :-1] * (step.diff() == 1)) @ posterior[:, 1:].T
-    return torch.cat([finite(one / one.sum(1, True)).sqrt() for one in (pairs, pairs.T)], 1)
+def _grouped(leaves: Mixture, k: int, proxy: _Proxy, sample: Rows) -> Tensor:
+    """The centres as k groups, `(k, size, D)`: by their labels, and else by time or by place."""
+    centres: Any = leaves.components.centres()
+    posterior = leaves.per_row(leaves.responsibilities, proxy.points).double()
+    features = finite(centres / proxy.data.spread)
+    if sample.step is not None:  # the clusters of one state have the same neighbours in time
+        pairs = (posterior[:, :-1] * (sample.step.diff() == 1)) @ posterior[:, 1:].T
+        features = torch.cat([finite(one / one.sum(1, True)).sqrt() for one in (pairs, pairs.T)], 1)
+    distances = torch.cdist(features, features)
+    if sample.labels is None:
+        return centres[_in_groups(distances, len(centres) // k)]
+    votes = as_shares(sample.labels, k) @ posterior.T
+    classes = votes / votes.sum(0).clamp_min(1)
+    agreement = 2 * classes.T @ classes - classes.sum(0).outer(classes.sum(0))
+    distances = (finite(distances / distances.max()) - agreement).fill_diagonal_(-1.0)
+    groups = _in_groups(distances, len(centres) // k)
+    return centres[groups[matching(votes[:, groups].sum(-1)[None])[0]]]
+
+
+def has_noise(model: Any) -> bool:
+    return any(isinstance(family, Uniform) for family in model.families())
 
 
 def start_by_proxy(
@@ -121,24 +147,22 @@ def start_by_proxy(
 ) -> None:
     """Set the placeholders of a mixture or an HMM."""
     owner, k = _clustered(model)
+    if isinstance(model.components, Alternatives):
+        for atom in (part for part in model.components if isinstance(part, PointMass)):
+            data, sample = (
+                data.through(view := partial(_apart_from, atom), data.spread),
+                view(sample),
+            )
     proxy = _Proxy(owner, data, sample, options, generator)
-    if any(isinstance(family, Uniform) for family in model.families()):
+    if has_noise(model):
         view = proxy.without_noise(max(k, 1))
         data, sample = data.through(view, data.spread), view(sample)
         proxy = _Proxy(owner, data, sample, options, generator)
-    nested, rival = isinstance(model.components, Mixture), None
-    if nested and not model.batch_shape and sample.labels is None:
-        # A component's own components may lie far apart, so find all of them and then group them.
-        size = model.components.n_components
-        if size > 1 and (leaves := proxy.search(k * size)):
-            centres, rival = leaves.components.centres(), copy.deepcopy(model)
-            features = finite(centres / proxy.data.spread)
-            if model.sequential:
-                posterior = leaves.per_row(leaves.responsibilities, proxy.points).double()
-                features = _neighbours_in_time(posterior, sample.step)
-            centres = centres[_in_groups(features, size)]
-            found = {rival: centres, rival.components: centres.view(k, size, -1)}
-            rival.start_from(data, sample, generator, found)
+    size, rival = model.components.n_labels, None
+    # A component's own components may lie far apart, so find all of them and then group them.
+    if size > 1 and not model.batch_shape and (leaves := proxy.search(k * size)):
+        centres, rival = _grouped(leaves, k, proxy, sample), copy.deepcopy(model)
+        rival.start_from(data, sample, generator, {rival.components: centres})
     clusters = proxy.search(k) if k > 1 else None
     model.start_from(data, sample, generator, clusters and {owner: clusters.components.centres()})
     if rival is not None:

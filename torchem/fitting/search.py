@@ -145,7 +145,7 @@ class Search:
 
     def _restarts(self, template: Model, afresh: bool, data: Data | None = None) -> Model:
         data = data or self.data
-        candidates = template.repeated(0, self.restarts, afresh, self.generator)
+        candidates = template.replicas(self.restarts, afresh, self.generator)
         candidates.start_from(data, next(iter(data)), self.generator, varied=True)
         return candidates
 
@@ -178,7 +178,7 @@ class Search:
                 data, trial = self._rows_of(model, [index], spread), copy.deepcopy(model)
                 own, options = trial.components[index], Options(max_iter=self.max_iter)
                 Search(own, data, next(iter(data)), options, self.generator).run(own)
-                best = self._challenge(trial.repeated(0, 1), best)
+                best = self._challenge(trial.replicas(1), best)
 
     def run(self, entrant: Model | None) -> None:
         """Leave the best start in the model. The values of an `entrant` compete too."""

@@ -12,54 +12,21 @@ from ..composites.alternatives import Alternatives
 from ..composites.labels import as_shares
 from ..composites.switch import Switch
 from ..data import Data, Rows, column_spread
-from ..families import Uniform
-from ..kmeans import Metric
 from ..model import Model
 from ..parameters import Weight
 from .group_start import start_groups
 from .options import Options
-from .proxy import adopt_if_better, start_by_proxy
+from .proxy import adopt_if_better, has_noise, start_by_proxy
+from .sample import FEWEST_SAMPLED, sample_size, with_rare_rows
 from .search import Search
 
 __all__ = ["generator_for", "start"]
 
-_FEWEST_SAMPLED = 4096
 _MANY_COMPONENTS, _FEW_RESTARTS = 5, 4
-_ROWS_PER_COMPONENT = 64
 # With fewer, chance gains on the sample hide real ones.
 _ROWS_PER_PARAMETER = 4
 # Beyond this, rows times components times columns, a simpler model does the search.
 _SEARCHED_NUMBERS = 1 << 23
-# A stray lies this many times farther out than any sampled row.
-_STRAY, _MOST_STRAYS = 2, 256
-# Bounds the sample's memory, and that of its weights in a batch of models.
-_SAMPLED_NUMBERS = 1 << 21
-
-
-def _sample_size(model: Model, rows_needed: int) -> int:
-    wanted = max(_FEWEST_SAMPLED, rows_needed, _ROWS_PER_COMPONENT * model.n_latent)
-    room = _SAMPLED_NUMBERS // max(model.n_features, 4 * model.batch_shape.numel())
-    return max(min(wanted, room), 8 * model.n_latent, 512)
-
-
-def _with_strays(model: Model, data: Data, sample: Rows) -> Rows:
-    """Add the rows that lie far outside the sample, at the weight that they have in the whole."""
-    drawn = model.points(sample)
-    metric = Metric.of(drawn, torch.Size(), False, model.spread_of(drawn, sample, data.spread))
-    centre = drawn.x.mean(0, keepdim=True, dtype=torch.float64)
-    limit, strays = _STRAY**2 * metric.closeness(drawn, centre).min(), sample[:0]
-    for block in data:
-        for rows in block.chunks(max(1, drawn.x.shape[1] / 32)):
-            far = (metric.closeness(model.points(rows), centre)[0] < limit).nonzero()[:, 0]
-            if len(far):
-                strays = Rows.join([strays, rows[far]])
-                order = metric.closeness(model.points(strays), centre)[0].argsort()
-                strays = strays[order[:_MOST_STRAYS]]
-    strays = data.gathered([strays])
-    if not len(strays):
-        return sample
-    weights = strays.weights() * len(sample) / data.n_weighted
-    return Rows.join([sample, strays.but(weight=weights)]).but(memo={})
 
 
 def start(model: Model, data: Data, options: Options, searches: bool) -> None:
@@ -77,7 +44,7 @@ def start(model: Model, data: Data, options: Options, searches: bool) -> None:
         slot.doubt(True)
     _start(model, data, options, searches)
     _start(as_given, data, options, searches=False)
-    adopt_if_better(model, as_given, data.spaced(_FEWEST_SAMPLED))
+    adopt_if_better(model, as_given, data.spaced(FEWEST_SAMPLED))
 
 
 def _start_apart(model: Model, data: Data, options: Options, searches: bool) -> None:
@@ -91,7 +58,7 @@ def _start_apart(model: Model, data: Data, options: Options, searches: bool) -> 
         generator_for(options, data),
         model.batch_shape.numel(),
     )
-    sample = data.sample(_sample_size(one, 0), generator).but(groups=None, memo={})
+    sample = data.sample(sample_size(one, 0), generator).but(groups=None, memo={})
     start(
         one,
         Data.of(sample, data.spread, one.batch_shape, data.length),
@@ -102,7 +69,7 @@ def _start_apart(model: Model, data: Data, options: Options, searches: bool) -> 
     together = not (listed or model.reads_values) and model.n_latent == max(model.n_labels, 1)
     values = [own.read().expand(count, *own.raw.shape).clone() for own in one.find()]
     if not together:
-        rows: Any = data.sample(count * _FEWEST_SAMPLED, generator)
+        rows: Any = data.sample(count * FEWEST_SAMPLED, generator)
         for group in range(count):
             if (
                 len(own := rows[torch.eq(rows.groups, group)].but(groups=None, memo={}))
@@ -140,29 +107,26 @@ def _is_fresh(model: Model) -> bool:
     return model.centres() is None and all(one.linear for one in predictors)
 
 
-def _is_open(model: Any, sample: Rows) -> bool:
+def _is_open(model: Model, sample: Rows) -> bool:
     """Whether there are components to find, which no label places."""
     if sample.labels is None:
         return model.n_latent > 1
-    named = as_shares(sample.labels, model.n_labels).any(1)
-    nested = isinstance(model.components, Alternatives) and model.n_latent > model.n_labels
-    return nested or not named.all()
+    known = as_shares(sample.labels, model.n_labels)
+    return not known.any(1).all() or (model.n_latent > model.n_labels and not known.any(0).all())
 
 
-def _needs_entrant(model: Switch, search: Search) -> bool:
-    """Only a flat mixture has split-and-merge, and a slow one can afford little of it."""
-    if isinstance(model.components, Mixture):
+def _needs_proxy(model: Model, search: Search) -> bool:
+    """Noise misleads k-means, and only a flat mixture that is quick has enough split-and-merge."""
+    if not isinstance(model, Switch):
+        return False
+    if (
+        isinstance(model.components, Mixture)
+        or has_noise(model)
+        or search.sample.labels is not None
+    ):
         return True
-    hard = (
-        model.sequential
-        or isinstance(model.components, Alternatives)
-        or search.restarts < _FEW_RESTARTS
-    )
-    return (
-        (hard
-        and model.n_latent >= _MANY_COMPONENTS)
-        or any(isinstance(f, Uniform) for f in model.families())
-    )
+    moves = not (model.sequential or isinstance(model.components, Alternatives))
+    return model.n_latent >= _MANY_COMPONENTS and not (moves and search.restarts >= _FEW_RESTARTS)
 
 
 def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
@@ -175,26 +139,25 @@ def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
     per_model = model.n_parameters // model.batch_shape.numel()
     rows_needed = min(data.n_weighted, _ROWS_PER_PARAMETER * per_model)
     small = rows_needed * model.n_latent * model.n_features <= _SEARCHED_NUMBERS
-    size = _sample_size(model, rows_needed if small else 0)
+    size = sample_size(model, rows_needed if small else 0)
     sample = data.sample(max(size, rows_needed) if asked else size, generator)
     if model.n_latent > 1 and len(sample) < data.n_weighted:
-        sample = _with_strays(model, data, sample)
-    if asked:
-        if not fresh:
-            model.start_from(data, sample, generator)
-        Search(model, data, sample, options, generator).run(None if fresh else model)
+        sample = with_rare_rows(model, data, sample)
+    if asked and not fresh:
+        model.start_from(data, sample, generator)
+        Search(model, data, sample, options, generator).run(model)
         return
-    if not (searches and fresh and options.restarts is None and _is_open(model, sample)):
+    is_open = _is_open(model, sample)
+    if not asked and not (searches and fresh and options.restarts is None and is_open):
         model.start_from(data, sample, generator)
         return
-    search = Search(model, data, sample, options, generator)
-    if not isinstance(model, Switch):
-        search.run(None) if search.affordable else model.start_from(data, sample, generator)
-    # The sample may be too small for the model, or lack the few labels that name its components.
-    elif len(sample) < rows_needed or not search.affordable or sample.labels is not None:
-        start_by_proxy(model, data, sample, options, generator)
-    elif _needs_entrant(model, search):
-        start_by_proxy(entrant := copy.deepcopy(model), data, sample, options, generator)
+    search, entrant = Search(model, data, sample, options, generator), None
+    overfits = len(sample) < rows_needed and isinstance(model, Switch)
+    if asked or (search.affordable and not overfits and sample.labels is None):
+        if is_open and _needs_proxy(model, search):
+            start_by_proxy(entrant := copy.deepcopy(model), data, sample, options, generator)
         search.run(entrant)
+    elif isinstance(model, Switch):
+        start_by_proxy(model, data, sample, options, generator)
     else:
-        search.run(None)
+        model.start_from(data, sample, generator)

@@ -15,6 +15,7 @@ from ..data import Rows
 from ..families.arguments import resolve_size
 from ..fitting import FitWarning
 from ..model import Model
+from ..numerics import matching
 from .chart import natural_values, working_copy
 from .errors import ByPath, quantile_of
 from .likelihood import dataset_of
@@ -67,17 +68,6 @@ def all_rows(model: Model, x: Any, aligned: dict[str, Any]) -> Rows:
     return Rows.join(list(dataset_of(model, x, aligned)))
 
 
-def _matching(overlap: Tensor) -> Tensor:
-    """For each of the original's components, a replicate's: the greatest overlaps first."""
-    b, k, _ = overlap.shape
-    order, each = overlap.new_empty(b, k, dtype=torch.long), torch.arange(b, device=overlap.device)
-    for _ in range(k):
-        best = overlap.flatten(1).argmax(1)
-        order[each, best // k] = best % k
-        overlap[each, best // k, :] = overlap[each, :, best % k] = -1
-    return order
-
-
 def _align(model: Any, replicates: Any, rows: Rows) -> None:
     """Put each replicate's components in the original's order, unless they are told apart."""
     if (
@@ -93,7 +83,7 @@ def _align(model: Any, replicates: Any, rows: Rows) -> None:
         : 1 << 14
     ]
     ours, theirs = (one.per_row(one.responsibilities, rows).double() for one in (model, replicates))
-    order, k = _matching(ours @ theirs.mT), model.n_labels
+    order, k = matching(ours @ theirs.mT), model.n_labels
 
     def permute(slot: Any, axis: int, shape: Any = None) -> None:
         raw = slot.read().view(shape or slot.raw.shape)
@@ -146,9 +136,9 @@ def bootstrap(
     )
     rows, generator = all_rows(work, x, aligned), seeded(seed, model.device)
     rows = unit_weights(rows) if kind == "parametric" else rows
-    replicates, statuses, size = work.repeated(0, n), [], replicates_at_once(work, rows)  # type: Any, list[str], int
+    replicates, statuses, size = work.replicas(n), [], replicates_at_once(work, rows)  # type: Any, list[str], int
     for done in range(0, n, size):
-        some = work.repeated(0, count := min(size, n - done))
+        some = work.replicas(count := min(size, n - done))
         data = (
             draw_like(work, rows, count, generator)
             if kind == "parametric"

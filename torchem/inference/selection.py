@@ -81,7 +81,7 @@ def held_out_log_likelihood(
     )
     total = rows.x.new_zeros(())
     for held in range(folds):
-        own = one_of(model.repeated(0, 1, True, generator)).double()
+        own = one_of(model.replicas(1, True, generator)).double()
         refit(own, as_data(rows[fold != held]), seed=generator.initial_seed() + held, **options)
         total += own.total(rows[fold == held])
     return total

@@ -79,8 +79,8 @@ def _like_for_like(
             if given is None
             else drawn.but(given=given.repeat(some, *(1,) * (given.ndim - 1)))
         )
-        small = _maximized(null.repeated(0, some, True, chance), as_data(drawn), {}, **options)
-        large = _maximized(alternative.repeated(0, some, True, chance), as_data(own), {}, **options)
+        small = _maximized(null.replicas(some, True, chance), as_data(drawn), {}, **options)
+        large = _maximized(alternative.replicas(some, True, chance), as_data(own), {}, **options)
         statistics.append((large - small).clamp_min(0))
     every = torch.cat(statistics)
     return (every >= every[0]).double().mean().item()
