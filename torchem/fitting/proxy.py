@@ -155,8 +155,8 @@ def start_by_proxy(
             )
     proxy = _Proxy(owner, data, sample, options, generator)
     if has_noise(model):
-        view = proxy.without_noise(max(k, 1))
-        data, sample = data.through(view, data.spread), view(sample)
+        signal = proxy.without_noise(max(k, 1))
+        data, sample = data.through(signal, data.spread), signal(sample)
         proxy = _Proxy(owner, data, sample, options, generator)
     size, rival = model.components.n_labels, None
     # A component's own components may lie far apart, so find all of them and then group them.
