@@ -108,3 +108,22 @@ def test_a_tied_covariance_with_no_batch_is_not_tied_across_restarts_or_replicat
         errors = te.bootstrap(lone, x, 10, seed=0).standard_errors
         found.append([te.em(hmm, x, seed=0).log_likelihood, dict(errors)])
     assert_close(*found, rtol=1e-5, atol=1e-5)
+
+
+def test_a_batch_that_shares_a_tied_covariance():
+    x = torch.cat([torch.randn(60, 2), torch.randn(60, 2) + 30])
+    hmm = te.HMM([te.Normal(n_features=2, covariance_type="tied") for _ in range(2)], batch_shape=2)
+    with pytest.raises(ValueError, match="share a tied value"):
+        te.em(hmm, x, restarts=3)
+    te.em(hmm, x)
+    assert hmm.viterbi(x).diff(dim=0).count_nonzero(0).tolist() == [1, 1]
+
+
+def test_covariates_do_not_reach_the_clusters_of_a_part_that_ignores_them():
+    y, given = torch.arange(300) // 100, torch.randn(300, 3)
+    x = 20 * y[:, None] + torch.randn(300, 2)
+    x[y == 2] += 3 * given[y == 2, :2]
+    clusters = te.GaussianMixture(means=[[0.0, 0.0], [20.0, 20.0]])
+    model = te.Mixture([clusters, te.Normal(mean=torch.nn.Linear(3, 2))])
+    te.em(model, x, given=given)
+    assert torch.equal(model.predict(x, given=given), y // 2)

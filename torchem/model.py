@@ -340,7 +340,7 @@ class Model(Tree):
         if not all_finite(x):
             x = x.nan_to_num(torch.nan, torch.nan, torch.nan)
             x = x if gaps else mean_filled(x)
-        if given is not None and given[:1].numel() <= _EMBEDDED_COVARIATES:
+        if given is not None and self.conditional and given[:1].numel() <= _EMBEDDED_COVARIATES:
             x = torch.cat([x, given.reshape(len(x), -1).to(x.dtype)], 1)
         return Rows(x, None, rows.plan)
 

@@ -88,6 +88,12 @@ class Tree(Hooks):
         return any(family.missing for family in self.families())
 
     @property
+    def is_apart(self) -> bool:
+        """Whether the models of the batch share no free value, as a tied covariance can be."""
+        axes, free = len(self.batch_shape), (slot for slot in self.find() if not slot.frozen)
+        return all(slot.batch_shape[:axes] == self.batch_shape for slot in free)
+
+    @property
     def measures_information(self) -> bool:
         return any(family.measures_information for family in self.families())
 

@@ -50,10 +50,7 @@ class Problem:
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self.data = model, data
         self.free = [slot for slot in model.find() if not slot.frozen]
-        # A covariance tied over the batch itself makes its models one problem.
-        axes = len(model.batch_shape)
-        apart = all(slot.batch_shape[:axes] == model.batch_shape for slot in self.free)
-        self.size = model.batch_shape.numel() if apart else 1
+        self.size = model.batch_shape.numel() if model.is_apart else 1
         self.has_priors, self._measurements = model.has_priors, 0
         # All that the fit changes, and the last value of each loss term.
         self.module: nn.Module = model

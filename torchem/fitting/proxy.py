@@ -160,7 +160,10 @@ def start_by_proxy(
         proxy = _Proxy(owner, data, sample, options, generator)
     size, rival = model.components.n_labels, None
     # A component's own components may lie far apart, so find all of them and then group them.
-    if size > 1 and not model.batch_shape and (leaves := proxy.search(k * size)):
+    nested = (
+        size > 1 and not model.batch_shape and model.conditional == model.components.conditional
+    )
+    if nested and (leaves := proxy.search(k * size)):
         centres, rival = _grouped(leaves, k, proxy, sample), copy.deepcopy(model)
         rival.start_from(data, sample, generator, {rival.components: centres})
     clusters = proxy.search(k) if k > 1 else None

@@ -135,6 +135,8 @@ def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
     asked = model.n_latent > 1 and options.restarts is not None and options.restarts > 1
     if not placeholders and not asked:
         return
+    if asked and not model.is_apart:
+        raise ValueError("The models of the batch share a tied value, so none can restart alone.")
     generator = generator_for(options, data)
     per_model = model.n_parameters // model.batch_shape.numel()
     rows_needed = min(data.n_weighted, _ROWS_PER_PARAMETER * per_model)
@@ -153,7 +155,7 @@ def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
         return
     search, entrant = Search(model, data, sample, options, generator), None
     overfits = len(sample) < rows_needed and isinstance(model, Switch)
-    if asked or (search.affordable and not overfits and sample.labels is None):
+    if asked or (search.affordable and model.is_apart and not overfits and sample.labels is None):
         if is_open and _needs_proxy(model, search):
             start_by_proxy(entrant := copy.deepcopy(model), data, sample, options, generator)
         search.run(entrant)

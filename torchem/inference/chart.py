@@ -83,10 +83,9 @@ class Chart:
     def __init__(self, model: Model) -> None:
         self.model, self.m = model, model.batch_shape.numel()
         self.slots = {path: slot for path, slot in model.named_slots().items() if not slot.frozen}
-        axes = len(model.batch_shape)
         if not self.slots:
             raise ValueError("Every parameter is frozen, so none has an error. Call unfreeze().")
-        if any(slot.batch_shape[:axes] != model.batch_shape for slot in self.slots.values()):
+        if not model.is_apart:
             raise ValueError("The models of the batch share a tied value; put them in a Mixture.")
         if (count := model.n_parameters // self.m) > MOST_PARAMETERS:
             raise ValueError(
