@@ -19,6 +19,7 @@ from .numerics import all_finite, all_hold, mean_filled
 
 __all__ = ["Metric", "kmeans"]
 
+# Runs of k-means that fill the gaps before the one that counts.
 _COMPLETIONS = 2
 
 

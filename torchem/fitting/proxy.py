@@ -23,7 +23,9 @@ from .search import SURENESS, Search
 
 __all__ = ["adopt_if_better", "has_noise", "start_by_proxy"]
 
+# The fit that tells noise from clusters. A component with fewer rows than the last is noise.
 _NOISE_ITERATIONS, _SEEDS_PER_CLUSTER, _FEWEST_CLUSTERED = 12, 6, 8
+# Not 0, since the point mass's own start needs its rows.
 _AT_AN_ATOM = 1e-6
 
 
@@ -88,7 +90,6 @@ class _Proxy:
         centres = {clusters: mean_filled(self.points.x)[seeds].double()}
         both.start_from(own, self.points, self.generator, centres)
         iterate(problem := Problem(both, own), plain_em(problem), _NOISE_ITERATIONS, 0.0)
-        # A seed on the noise would hold a few rows for good.
         logs = clusters.log_weights()
         few = logs + math.log(n) < math.log(_FEWEST_CLUSTERED)
         clusters.mixing.slots["probs"].write(
@@ -139,7 +140,8 @@ def _grouped(leaves: Mixture, k: int, proxy: _Proxy, sample: Rows) -> Tensor:
 
 
 def has_noise(model: Any) -> bool:
-    return any(isinstance(family, Uniform) for family in model.families())
+    lists = (module for module in model.modules() if isinstance(module, Alternatives))
+    return any(isinstance(part, Uniform) for parts in lists for part in parts)
 
 
 def start_by_proxy(
@@ -149,10 +151,8 @@ def start_by_proxy(
     owner, k = _clustered(model)
     if isinstance(model.components, Alternatives):
         for atom in (part for part in model.components if isinstance(part, PointMass)):
-            data, sample = (
-                data.through(view := partial(_apart_from, atom), data.spread),
-                view(sample),
-            )
+            apart = partial(_apart_from, atom)
+            data, sample = data.through(apart, data.spread), apart(sample)
     proxy = _Proxy(owner, data, sample, options, generator)
     if has_noise(model):
         signal = proxy.without_noise(max(k, 1))
@@ -160,10 +160,8 @@ def start_by_proxy(
         proxy = _Proxy(owner, data, sample, options, generator)
     size, rival = model.components.n_labels, None
     # A component's own components may lie far apart, so find all of them and then group them.
-    nested = (
-        size > 1 and not model.batch_shape and model.conditional == model.components.conditional
-    )
-    if nested and (leaves := proxy.search(k * size)):
+    same_points = model.conditional == model.components.conditional
+    if size > 1 and same_points and not model.batch_shape and (leaves := proxy.search(k * size)):
         centres, rival = _grouped(leaves, k, proxy, sample), copy.deepcopy(model)
         rival.start_from(data, sample, generator, {rival.components: centres})
     clusters = proxy.search(k) if k > 1 else None

@@ -46,9 +46,9 @@ def _labelled(model: Model, data: Data, sample: Rows) -> list[Rows]:
         return []
     k, found = model.n_labels, []
     wanted = _LABELLED_PER_CLASS - as_shares(sample.labels, k).sum(1, keepdim=True)
-    for rows in (
-        (rows for block in data for rows in block.chunks(k / 8)) if wanted.max() > 0 else ()
-    ):
+    if wanted.max() < 1:
+        return []
+    for rows in (rows for block in data for rows in block.chunks(k / 8)):
         shares = as_shares(rows.labels, k) * (rows.weights() > 0)
         member = (shares > 0) & (shares == shares.amax(0))
         taken = member & (member.cumsum(1) <= wanted)

@@ -22,6 +22,7 @@ from .search import Search
 
 __all__ = ["generator_for", "start"]
 
+# From this many components, or with fewer restarts, a search needs a simpler mixture's help.
 _MANY_COMPONENTS, _FEW_RESTARTS = 5, 4
 # With fewer, chance gains on the sample hide real ones.
 _ROWS_PER_PARAMETER = 4
@@ -119,11 +120,8 @@ def _needs_proxy(model: Model, search: Search) -> bool:
     """Noise misleads k-means, and only a flat mixture that is quick has enough split-and-merge."""
     if not isinstance(model, Switch):
         return False
-    if (
-        isinstance(model.components, Mixture)
-        or has_noise(model)
-        or search.sample.labels is not None
-    ):
+    labelled = search.sample.labels is not None
+    if labelled or isinstance(model.components, Mixture) or has_noise(model):
         return True
     moves = not (model.sequential or isinstance(model.components, Alternatives))
     return model.n_latent >= _MANY_COMPONENTS and not (moves and search.restarts >= _FEW_RESTARTS)
