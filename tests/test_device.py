@@ -26,7 +26,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 class WithoutDeviceGuard(TorchFunctionMode):
-    """A CPU build of torch has no CUDA device guard, which these few methods take up front."""
+    """Without a GPU there is no CUDA device guard, which these few methods take up front."""
 
     GUARDED = ("__getitem__", "__setitem__", "__invert__", "contiguous", "copy_")
 
@@ -75,7 +75,7 @@ def test_iterations_never_read_from_the_device(name, monkeypatch):
     monkeypatch.setattr(chunks, "_budget", lambda device: 1 << 18)
     mode = FakeTensorMode()
     model = on_fake_cuda(LARGE[name]() if name in LARGE else ZOO[name][1](), mode)
-    guard = contextlib.nullcontext() if torch.version.cuda else WithoutDeviceGuard()
+    guard = contextlib.nullcontext() if torch.cuda.is_available() else WithoutDeviceGuard()
     with mode, guard, torch.no_grad():
         x, weight = (
             torch.empty(2000, model.n_features, device="cuda"),

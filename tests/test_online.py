@@ -119,7 +119,7 @@ def test_steps_never_read_from_the_device(assignment, labelled, monkeypatch):
     monkeypatch.setattr(chunks, "_budget", lambda device: 1 << 18)
     mode = FakeTensorMode()
     model = on_fake_cuda(te.GaussianMixture(4, 3), mode)
-    with mode, contextlib.nullcontext() if torch.version.cuda else WithoutDeviceGuard():
+    with mode, contextlib.nullcontext() if torch.cuda.is_available() else WithoutDeviceGuard():
         online = te.OnlineEM(model, assignment=assignment)
         labels = torch.empty(64, dtype=torch.long, device="cuda") if labelled else None
         for step in (0, 9):  # the tenth looks for dead components
