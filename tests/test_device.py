@@ -44,6 +44,10 @@ class WithoutDeviceGuard(TorchFunctionMode):
         return result
 
 
+def device_guard():
+    return contextlib.nullcontext() if torch.cuda.is_available() else WithoutDeviceGuard()
+
+
 def on_fake_cuda(model, mode):
     """Any host read, and any mix of devices, now raises."""
     for slot in model.find():
@@ -75,8 +79,7 @@ def test_iterations_never_read_from_the_device(name, monkeypatch):
     monkeypatch.setattr(chunks, "_budget", lambda device: 1 << 18)
     mode = FakeTensorMode()
     model = on_fake_cuda(LARGE[name]() if name in LARGE else ZOO[name][1](), mode)
-    guard = contextlib.nullcontext() if torch.cuda.is_available() else WithoutDeviceGuard()
-    with mode, guard, torch.no_grad():
+    with mode, device_guard(), torch.no_grad():
         x, weight = (
             torch.empty(2000, model.n_features, device="cuda"),
             torch.empty(2000, device="cuda"),

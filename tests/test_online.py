@@ -1,12 +1,11 @@
 """Stepwise EM."""
 
-import contextlib
 import copy
 import io
 
 import pytest
 import torch
-from test_device import WithoutDeviceGuard, on_fake_cuda
+from test_device import device_guard, on_fake_cuda
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 from zoo import Specimen, textbook, values
@@ -119,7 +118,7 @@ def test_steps_never_read_from_the_device(assignment, labelled, monkeypatch):
     monkeypatch.setattr(chunks, "_budget", lambda device: 1 << 18)
     mode = FakeTensorMode()
     model = on_fake_cuda(te.GaussianMixture(4, 3), mode)
-    with mode, contextlib.nullcontext() if torch.cuda.is_available() else WithoutDeviceGuard():
+    with mode, device_guard():
         online = te.OnlineEM(model, assignment=assignment)
         labels = torch.empty(64, dtype=torch.long, device="cuda") if labelled else None
         for step in (0, 9):  # the tenth looks for dead components

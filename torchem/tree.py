@@ -90,7 +90,9 @@ class Tree(Hooks):
     @property
     def is_apart(self) -> bool:
         """Whether the models of the batch share no free value, as a tied covariance can be."""
-        axes, free = len(self.batch_shape), (slot for slot in self.find() if not slot.frozen)
+        if not (axes := len(self.batch_shape)):
+            return True
+        free = (slot for slot in self.find() if not slot.frozen)
         return all(slot.batch_shape[:axes] == self.batch_shape for slot in free)
 
     @property
@@ -175,11 +177,17 @@ class Tree(Hooks):
         size: int,
         afresh: bool = False,
         generator: torch.Generator | None = None,
+        apart: bool = False,
     ) -> M:
-        """A copy with one more batch axis. With `afresh`, unfrozen values become placeholders."""
+        """A copy with one more batch axis. With `afresh`, unfrozen values become placeholders.
+
+        A tied value with no batch axes is shared over the new one, unless the models are `apart`.
+        """
         with torch.inference_mode(False):
             model = copy.deepcopy(self)
         for family in model.families():
+            if apart and not family.batch_shape and any(slot.tied for slot in family.find()):
+                family.untie()
             for slot in family.slots.values():
                 slot.insert_axis(position, size, family.batch_shape, afresh, generator)
         model._reshape(lambda shape: (*shape[:position], size, *shape[position:]))
@@ -189,14 +197,7 @@ class Tree(Hooks):
         self: M, count: int, afresh: bool = False, generator: torch.Generator | None = None
     ) -> M:
         """`repeated` on a new first axis, whose models share nothing."""
-        model = self
-        if any(slot.tied and not slot.batch_shape for slot in self.find()):
-            with torch.inference_mode(False):
-                model = copy.deepcopy(self)
-            for family in model.families():
-                if not family.batch_shape and any(slot.tied for slot in family.find()):
-                    family.untie()
-        return model.repeated(0, count, afresh, generator)
+        return self.repeated(0, count, afresh, generator, apart=True)
 
     def keep(self, index: Tensor) -> None:
         """Select along the first batch axis, in place, by an index `(kept, *batch_shape[1:])`."""

@@ -37,7 +37,7 @@ def _anchored(
     count, seen, total = start.data.ranks.total(add_up(sums(start.view(rows)) for rows in pieces))
     labelled = count[:, 0] > 0
     means = (total / seen)[labelled]
-    if labelled.all() and seen.all():
+    if seen.all():
         return means.expand(*mixture.batch_shape, -1, -1)
     centres = cluster()
     closeness = metric.closeness(Rows(means, None, start.sample.plan), centres)
