@@ -1,6 +1,5 @@
 """A whole fit: check, place, start, iterate, report."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
@@ -20,7 +19,8 @@ from .monitors import Watch
 from .network import evaluating
 from .options import Options
 from .problem import Method, Problem
-from .result import Fit, FitWarning, Repair, Status
+from .report import repairs_of, warn
+from .result import Fit, Status
 from .start import generator_for, start
 from .stopping import Stopping, default_tolerance
 from .training import Task
@@ -29,13 +29,6 @@ __all__ = ["check_model", "fit", "prepared", "refuse_impossible_rows", "run"]
 
 # Float64 copies of the parameters that an iteration holds: statistics, whiteners and steps.
 _WORKING_COPIES = 32
-
-_ADVICE = {
-    "max_iter": "The fit reached max_iter before it converged; call it again to continue.",
-    "decreased": "The objective fell, so rounding limits this fit; try float64.",
-    "diverged": "The objective stopped being finite, and the model keeps its last finite "
-    "iteration; lower the learning rate.",
-}
 
 
 def check_model(model: Model) -> None:
@@ -131,31 +124,13 @@ def refuse_impossible_rows(model: Model, data: Dataset) -> NoReturn:
     raise ValueError("The log-likelihood overflows at the start. Rescale the data or the weights.")
 
 
-def _repairs(problem: Problem) -> tuple[Repair, ...]:
-    paths = {slot: path for path, slot in problem.model.named_slots().items()}
-    return tuple(
-        Repair(
-            finding.kind, paths[finding.slot], tuple(map(tuple, finding.where.nonzero().tolist()))
-        )
-        for finding in problem.model.diagnose(problem.count, problem.data)
-        if finding.where.any()
-    )
-
-
-def _warn(status: Status, repairs: tuple[Repair, ...], options: Options) -> None:
-    expected = status == "max_iter" and (options.tol == 0 or options.max_iter == 0)
-    notes = [*([] if expected or status not in _ADVICE else [_ADVICE[status]]), *map(str, repairs)]
-    if notes:
-        warnings.warn(" ".join(notes), FitWarning, stacklevel=4)
-
-
 def fit(
     model: Model, data: Any, options: Options, method: Method, searches: bool, trainer: Any = None
 ) -> Fit:
     """`run`, with one warning for anything amiss."""
     result = run(model, data, options, method, searches, trainer)
     if Ranks(options.process_group).leads:
-        _warn(result.status, result.repairs, options)
+        warn(result.status, result.repairs, options)
     return result
 
 
@@ -200,7 +175,7 @@ def run(
         held_out = (
             torch.tensor(watch.held_out, dtype=torch.float64, device="cpu") if watch.score else None
         )
-        return Fit(log_likelihood, totals, status, _repairs(problem), tuple(statuses), held_out)
+        return Fit(log_likelihood, totals, status, repairs_of(problem), tuple(statuses), held_out)
 
 
 def _iterate(

@@ -1,0 +1,34 @@
+"""What is amiss at the end of a fit, and the one warning that says so."""
+
+import warnings
+
+from .options import Options
+from .problem import Problem
+from .result import FitWarning, Repair, Status
+
+__all__ = ["repairs_of", "warn"]
+
+_ADVICE = {
+    "max_iter": "The fit reached max_iter before it converged; call it again to continue.",
+    "decreased": "The objective fell, so rounding limits this fit; try float64.",
+    "diverged": "The objective stopped being finite, and the model keeps its last finite "
+    "iteration; lower the learning rate.",
+}
+
+
+def repairs_of(problem: Problem) -> tuple[Repair, ...]:
+    paths = {slot: path for path, slot in problem.model.named_slots().items()}
+    return tuple(
+        Repair(
+            finding.kind, paths[finding.slot], tuple(map(tuple, finding.where.nonzero().tolist()))
+        )
+        for finding in problem.model.diagnose(problem.count, problem.data)
+        if finding.where.any()
+    )
+
+
+def warn(status: Status, repairs: tuple[Repair, ...], options: Options) -> None:
+    expected = status == "max_iter" and (options.tol == 0 or options.max_iter == 0)
+    notes = [*([] if expected or status not in _ADVICE else [_ADVICE[status]]), *map(str, repairs)]
+    if notes:
+        warnings.warn(" ".join(notes), FitWarning, stacklevel=4)
