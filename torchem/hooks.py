@@ -72,13 +72,17 @@ class Start:
 class Seen:
     """A sample of rows, whose weights `(*batch, n)` add up to those of the whole data.
 
-    `memo` keeps what is slow to measure, until the fit clears it. `length` is that of `Data`.
+    `memo` keeps what is slow to measure. `length` is that of `Data`.
     """
 
     rows: Rows
     shares: Tensor
     memo: dict[Any, Any] = field(default_factory=dict)
     length: float = 1.0
+
+    def expire(self) -> None:
+        """Drop the information by slot, which depends on the values. A design matrix stays."""
+        self.memo = {key: kept for key, kept in self.memo.items() if not isinstance(kept, dict)}
 
 
 class Finding(NamedTuple):

@@ -88,7 +88,7 @@ class MixtureHead(Mixture):
             return super().log_density(rows)
         slots = self.mixing.slots["probs"], normal.location, normal.scatter
         diagonal = (
-            all(isinstance(slot, Predictor) for slot in slots)
+            all(isinstance(slot, Predictor) and slot.linear for slot in slots)
             and slots[2].event_shape == x.shape[1:]
         )
         if not diagonal or normal.missing or rows.plan.gaps or not len(x):

@@ -22,6 +22,8 @@ from .data import (
     check_fields,
     column_spread,
     spaced_positions,
+    spread_of,
+    spread_sample,
     unpack,
 )
 from .derived import keeping
@@ -31,6 +33,7 @@ from .kernels import FEWEST_ROWS, Plan
 from .numerics import all_finite, dense, may_hold, mean_filled, weighted_total
 from .parameters import Slot, as_value
 from .pieces import in_order, pieces_of
+from .priors import Shrinkage
 from .statistics import Statistics, add_up, completed
 from .tree import Tree
 
@@ -199,7 +202,10 @@ class Model(Tree):
         if rows.weight is not None:
             n = n.where((rows.weight >= 0).all(), torch.nan)  # m_step refuses it
         spread = column_spread(rows, self.measured) if spread is None else spread
-        return Statistics(log_likelihood, n, (n / spread).where(spread > 0, 0.0), sums)
+        priors = (prior for family in self.families() for prior in family.priors.values())
+        shrinks = any(isinstance(prior, Shrinkage) for prior in priors)
+        sample = spread_sample(rows, self.measured) if shrinks else None
+        return Statistics(log_likelihood, n, (n / spread).where(spread > 0, 0.0), sums, sample)
 
     @torch.no_grad()
     def m_step(self, statistics: Statistics, *, only: Container[Slot] | None = None) -> None:
@@ -217,7 +223,7 @@ class Model(Tree):
         slots = {slot for slot in self.closed_form_slots() if only is None or slot in only}
         self.maximize(
             statistics.sums,
-            Request.of(slots, statistics.spread(), statistics.n.where(sound, torch.inf)),
+            Request.of(slots, spread_of(statistics), statistics.n.where(sound, torch.inf)),
         )
 
     @torch.no_grad()

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .fingerprint import distinct_sample
 from .numerics import finite
 
 __all__ = [
     "Bordered",
     "Moments",
+    "Residuals",
     "Statistics",
     "add_up",
     "added_by_owner",
@@ -132,20 +134,8 @@ class Bordered:
     outputs: Moments
     cross: Tensor
 
-    @staticmethod
-    def of(joint: Moments, n_inputs: int, full: bool) -> Bordered:
-        """From the full moments of the inputs and then the outputs."""
-
-        def block(own: slice) -> Moments:
-            origin, first = joint.origin[..., own], joint.first[..., own]
-            return Moments(origin, joint.count, first, joint.second[..., own, own])
-
-        inputs, outputs = block(slice(n_inputs)), block(slice(n_inputs, None))
-        outputs.second = outputs.second if full else outputs.squares
-        return Bordered(inputs, outputs, joint.second[..., n_inputs:, :n_inputs])
-
     def map(self, function: Callable[..., Tensor], *others: Bordered) -> Bordered:
-        return Bordered(
+        return type(self)(
             self.inputs.map(function, *(other.inputs for other in others)),
             self.outputs.map(function, *(other.outputs for other in others)),
             function(self.cross, *(other.cross for other in others)),
@@ -158,21 +148,34 @@ class Bordered:
             - self.outputs.first[..., None] * (of_inputs - self.inputs.origin)[..., None, :]
         )
         cross = cross - (of_outputs - self.outputs.origin)[..., None] * inputs.first[..., None, :]
-        return Bordered(inputs, outputs, cross)
+        return type(self)(inputs, outputs, cross)
 
     def __add__(self, other: Bordered) -> Bordered:
         inputs, outputs = self.inputs + other.inputs, self.outputs + other.outputs
         a, b = (part.about(inputs.origin, outputs.origin).cross for part in (self, other))
-        return Bordered(inputs, outputs, a + b)
+        return type(self)(inputs, outputs, a + b)
 
     def __mul__(self, factor: float | Tensor) -> Bordered:
-        return Bordered(self.inputs * factor, self.outputs * factor, _times(self.cross, factor))
+        return type(self)(self.inputs * factor, self.outputs * factor, _times(self.cross, factor))
+
+
+class Residuals(Bordered):
+    """With the present regression's residuals as the outputs, whose scatter does not cancel.
+
+    They hold only while its weights stay as they are, so they never leave a fit's iteration.
+    """
+
+
+def _merged(samples: list[Tensor]) -> Tensor:
+    return distinct_sample(torch.cat(samples), len(samples[0])) if samples[1:] else samples[0]
 
 
 def _combine(function: Callable[..., Any], *trees: Any) -> Any:
     """Apply `function` to the matching leaves (tensors or `Moments`) of nested tuples."""
     if isinstance(trees[0], Statistics):
-        return Statistics(*_combine(function, *(tree._tree() for tree in trees)))
+        samples = [tree.sample for tree in trees if tree.sample is not None]
+        sample = _merged(samples) if samples else None
+        return Statistics(*_combine(function, *(tree._tree() for tree in trees)), sample)  # type: ignore[call-arg]
     if isinstance(trees[0], tuple):
         return tuple(_combine(function, *branches) for branches in zip(*trees, strict=True))
     return function(*trees)
@@ -252,6 +255,10 @@ def all_reduce(tree: Any, group: Any, origins: list[Tensor] | None = None) -> An
     remaining = iter(origins)
     tree = _placed_at(total(_about(tree, lambda _: next(remaining))), origins)
     origins[:] = [moments.mean() for moments in _moments_of(tree)]
+    if isinstance(tree, Statistics) and tree.sample is not None:
+        samples = [tree.sample.clone() for _ in range(torch.distributed.get_world_size(group))]
+        torch.distributed.all_gather(samples, tree.sample, group)
+        tree.sample = _merged(samples)
     return tree
 
 
@@ -269,7 +276,7 @@ def add_up(trees: Iterable[Any]) -> Any:
     return functools.reduce(functools.partial(_combine, operator.add), trees)
 
 
-@dataclass(slots=True)
+@dataclass
 class Statistics:
     """What `Model.e_step` returns and `Model.m_step` takes.
 
@@ -282,24 +289,27 @@ class Statistics:
         sharpness: n over each column's spread, or 0 where that is unknown. It places the
             variance floor, in a form that adds.
         sums: the families' own statistics, nested as the model is.
+        sample: for `Shrinkage`, which needs the spread itself: a few of the rows, which are the
+            same however the data was cut into batches.
     """
 
     log_likelihood: Tensor
     n: Tensor
     sharpness: Tensor
     sums: Any
+    sample: Tensor | None = None
 
     def _tree(self) -> tuple[Any, ...]:
         return self.log_likelihood, self.n, self.sharpness, self.sums
 
     def __add__(self, other: Statistics) -> Statistics:
-        return Statistics(*add_up([self._tree(), other._tree()]))
+        return add_up([self, other])
 
     def __radd__(self, other: int) -> Statistics:
         return self if other == 0 else NotImplemented
 
     def __mul__(self, factor: float | Tensor) -> Statistics:
-        return Statistics(*scaled(self._tree(), factor))
+        return scaled(self, factor)
 
     __rmul__ = __mul__
 
@@ -319,7 +329,10 @@ class Statistics:
                 theirs.where(condition, own) if isinstance(own, Tensor) else own.map(choose, theirs)
             )
 
-        return Statistics(*_combine(choose, self._tree(), other._tree()))
+        chosen = Statistics(*_combine(choose, self._tree(), other._tree()))
+        if self.sample is not None and other.sample is not None:
+            chosen.sample = choose(self.sample, other.sample)
+        return chosen
 
     def all_reduce(self, process_group: Any = None) -> Statistics:
         """The sum over the ranks of a `torch.distributed` group, the same on each."""

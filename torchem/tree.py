@@ -127,6 +127,26 @@ class Tree(Hooks):
     def device(self) -> torch.device:
         return self._first_parameter().device
 
+    @property
+    def _can_widen(self) -> bool:
+        """Whether it is new, and float32 only because its modules are by default."""
+        predictors = [one for family in self.families() for one in family.predictors().values()]
+        if self.dtype != torch.float32 or not predictors:
+            return False
+        return all(one.can_widen for one in predictors) and all(
+            not slot.dtype_is_named and slot.untouched for slot in self.find()
+        )
+
+    def _place(self, dtype: torch.dtype, device: torch.device) -> None:
+        for slot in self.find():
+            slot.place(dtype, device)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        saved = (tensor for name, tensor in state.items() if name.startswith(prefix))
+        if any(getattr(t, "dtype", None) == torch.float64 for t in saved) and self._can_widen:
+            self._place(torch.float64, self.device)
+        super()._load_from_state_dict(state, prefix, *args)
+
     def _first_parameter(self) -> Tensor:
         """Every call asks, and `parameters()` would name each module on the way down."""
         module: Any = self

@@ -19,8 +19,13 @@ __all__ = ["Composite", "assemble", "place_together"]
 _PROBED_ROWS = 4096
 
 
-def place_together(models: Sequence[Model], dtype: torch.dtype | None, device: Device) -> Placement:
-    """Move the models to the stated placement, or else to one that they chose, or the widest."""
+def place_together(
+    models: Sequence[Model], dtype: torch.dtype | None, device: Device, named: bool = True
+) -> Placement:
+    """Move the models to the stated placement, or else to one that they chose, or the widest.
+
+    `named` is False for a dtype that is only that of a user's module.
+    """
     slots = [slot for model in models for slot in model.find()]
     placements = [slot.placement for slot in slots]
     chosen = [own for own in placements if own.chosen]
@@ -29,6 +34,7 @@ def place_together(models: Sequence[Model], dtype: torch.dtype | None, device: D
         dtype or reduce(torch.promote_types, (one.dtype for one in among)),
         among[0].device if device is None else torch.device(device),
         bool(chosen) or dtype is not None or device is not None,
+        (named and dtype is not None) or any(own.named for own in placements),
     )
     Placement.of(placement.dtype, None)  # refuses a dtype that is not floating
     for slot, own in zip(slots, placements):

@@ -297,9 +297,8 @@ class Mixture(Switch):
         if (gate := self.mixing.predictors().get("probs")) is None:
             self.mixing.maximize(counts.unsqueeze(-2), start.request)
         else:
-            gate.start_at(
-                (counts / counts.sum(-1, keepdim=True)).clamp_min(1e-6).log(), start.request.slots
-            )
+            logits = (counts / counts.sum(-1, keepdim=True)).clamp_min(1e-6).log()
+            gate.start_at(logits, start.request.slots, start.view(start.sample).given)
         self.components.initialize(start.below(self.below, start.request.spread), divided)
 
     def centres(self) -> Tensor | None:

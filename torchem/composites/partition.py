@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data import Rows
+from ..fingerprint import fingerprints
 from ..hooks import Share, Start
 from ..kmeans import Metric, kmeans
 from ..numerics import all_hold
@@ -51,6 +52,15 @@ def _anchored(
     return result
 
 
+def _ties(centres: Tensor) -> Tensor | None:
+    """A matrix that divides a centre's rows evenly among those that equal it, if any do."""
+    keys = fingerprints(centres)
+    if not keys.sort(-1).values.diff().eq(0).any():
+        return None
+    same = (keys.unsqueeze(-1) == keys.unsqueeze(-2)).double()
+    return same / same.sum(-2, keepdim=True)
+
+
 def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows], Tensor], Tensor]:
     """Each component's share of any rows, `(*batch, K, n)`, and its count on the sample."""
     components, k, batch = mixture.components, mixture.n_components, mixture.batch_shape
@@ -84,6 +94,8 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     elif centres is None and clustered:
         centres = _anchored(mixture, start, places, cluster, metric) if labelled else cluster()
 
+    ties = _ties(centres) if given and not start.centres and centres is not None else None
+
     def divided(rows: Rows) -> Tensor:
         weight, rows = share(rows).unsqueeze(-2), start.view(rows)
         shares = weight.new_zeros(*batch, k, len(rows))
@@ -93,6 +105,7 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
         if centres is not None and not (labelled and all_hold(known.any(0))):
             nearest = metric.nearest(mixture.points(rows, gaps), centres)
             shares.scatter_(-2, places[nearest].unsqueeze(-2), 1.0)
+            shares = shares if ties is None else ties @ shares
         if labelled:
             shares = known.where(known.any(0), shares)
         if listed:  # a cluster may lie outside its component's support

@@ -77,6 +77,6 @@ def start_chain(hmm: Any, start: Start, share: Share) -> None:
     shares, stay = 0.9 * counts / counts.sum(-1, keepdim=True) + 0.1 / k, stay[..., None, None]
     matrix = shares.unsqueeze(-2) * (1 - stay) + torch.ones_like(shares).diag_embed() * stay
     if (gate := hmm.moves.predictors().get("probs")) is not None:
-        gate.start_at(matrix.log(), start.request.slots)
+        gate.start_at(matrix.log(), start.request.slots, start.sample.given)
     elif (slot := hmm.moves.slots["probs"]) in start.request.slots:
         slot.assign(matrix)

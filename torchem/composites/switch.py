@@ -52,10 +52,11 @@ class Switch(Model):
         noun = "states" if self.sequential else "components"
         components = _stacked(component, count, batch_shape, f"n_{noun}")
         k, found = components.batch_shape[-1], [components.batch_shape[:-1]]
+        own_dtype = None
         for name, (value, axes) in values.items():
             if isinstance(value, nn.Module):
                 parameter = next(value.parameters(), torch.empty(0))
-                dtype = dtype or parameter.dtype
+                own_dtype = dtype or parameter.dtype
                 device = parameter.device if device is None else device
             elif (value := as_value(value, name)) is not None:
                 if value.shape[-axes:] != (k,) * axes:
@@ -68,7 +69,7 @@ class Switch(Model):
         self.n_features, self.batch_shape, self.n_components = components.n_features, batch, k
         self.n_latent, self.n_labels = k * components.n_latent, k
         self.discrete = components.discrete
-        return components, place_together([components], None, None)
+        return components, place_together([components], own_dtype, None, named=False)
 
     @staticmethod
     def below(rows: Rows) -> Rows:

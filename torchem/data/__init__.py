@@ -7,7 +7,7 @@ from .dataset import Dataset
 from .rows import Data, Rows, Tally, spaced_positions
 from .sequences import Layout, is_listed, sequences_of
 from .source import Source
-from .spread import SPREAD_ROWS, column_spread
+from .spread import SPREAD_ROWS, column_spread, spread_of, spread_sample
 
 __all__ = [
     "FIELD_NAMES",
@@ -29,6 +29,8 @@ __all__ = [
     "named_fields",
     "sequences_of",
     "spaced_positions",
+    "spread_of",
+    "spread_sample",
     "to_tensor",
     "unpack",
 ]

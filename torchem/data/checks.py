@@ -30,7 +30,8 @@ class Reader(Protocol):
 class Census(NamedTuple):
     """The rows, those of positive weight, their weight, and the dtype and device that suit them.
 
-    `counts` is each group's weight, and `unseen` marks the columns that are NaN throughout.
+    `widest` suits the covariates too. `counts` is each group's weight, and `unseen` marks the
+    columns that are NaN throughout.
     """
 
     n_rows: int
@@ -38,6 +39,7 @@ class Census(NamedTuple):
     n: float
     n_sequences: int
     dtype: torch.dtype
+    widest: torch.dtype
     device: torch.device
     counts: Any
     unseen: Any
@@ -47,7 +49,7 @@ class Census(NamedTuple):
         """Of the ranks' shards. `whole` is False for one batch of many."""
         if not (parts := [part for part in parts if part.n_rows]):
             raise ValueError("The data has no rows. A fit needs at least one.")
-        *sums, dtypes, devices, counts, unseen = zip(*parts)
+        *sums, dtypes, widest, devices, counts, unseen = zip(*parts)
         if not sum(sums[1]):
             raise ValueError("Every sample_weight is zero. Give some rows a positive weight.")
         if whole and (never := torch.stack(unseen).all(0)).any():
@@ -55,10 +57,9 @@ class Census(NamedTuple):
                 f"Column {int(never.nonzero()[0])} of x is NaN in every row, so nothing can be "
                 "learned of it. Drop that column."
             )
-        dtype, grouped = functools.reduce(torch.promote_types, dtypes), counts[0] is not None
-        return Census._make(
-            [*map(sum, sums), dtype, devices[0], sum(counts) if grouped else None, None]
-        )
+        promoted = (functools.reduce(torch.promote_types, one) for one in (dtypes, widest))
+        by_group = None if counts[0] is None else sum(counts)
+        return Census._make([*map(sum, sums), *promoted, devices[0], by_group, None])
 
 
 def check_fields(model: Reader, given: Any, labels: Any, groups: Any = None) -> None:
@@ -134,6 +135,7 @@ def take_census(source: Source, model: Reader) -> Census:
     tally, n_weighted, n, counts = Tally(), 0, 0.0, None
     dtype, device, forms = torch.float32, torch.device("cpu"), set()
     unseen: Any = True
+    widest = dtype
     for piece in source.pieces():
         x, weight, given, labels, groups, step = piece
         check_fields(model, given, labels, groups)
@@ -145,6 +147,7 @@ def take_census(source: Source, model: Reader) -> Census:
             )
         refuse_faults(source, model, piece, tally)
         dtype, device = torch.promote_types(dtype, _suited(x)), x.device
+        widest = torch.promote_types(widest, dtype if given is None else _suited(given))
         if unseen is True or unseen.any():
             gaps = x[:1].isnan().cpu()
             unseen &= x.isnan().all(0).cpu() if gaps.any() else gaps[0]
@@ -155,4 +158,5 @@ def take_census(source: Source, model: Reader) -> Census:
             weights = None if weight is None else weight.double().cpu()
             own = groups.long().cpu().bincount(weights, model.batch_shape.numel()).double()
             counts = own.view(model.batch_shape) + (0 if counts is None else counts)
-    return Census(tally.rows, n_weighted, n, tally.sequences, dtype, device, counts, unseen)
+    dtypes = dtype, torch.promote_types(dtype, widest)
+    return Census(tally.rows, n_weighted, n, tally.sequences, *dtypes, device, counts, unseen)

@@ -29,7 +29,10 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 class Dataset(Data):
-    """Checked data. Iterating gives `Rows` in one dtype on one device."""
+    """Checked data. Iterating gives `Rows` in one dtype on one device.
+
+    With `widens`, the dtype is the placement's or, if that is wider, the data's own.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class Dataset(Data):
         plan: Plan,
         whole: bool = True,
         ranks: Ranks = Ranks(),  # noqa: B008 (frozen)
+        widens: bool = False,
     ) -> None:
         self.source, self.model, self.plan, self.ranks = source, model, plan, ranks
         self._kept: list[Rows] | None = None
@@ -52,10 +56,12 @@ class Dataset(Data):
         # A rank with no rows cannot follow them to a device, so it takes its own of that kind.
         device = own.device if own.n_rows else torch.device(census.device.type)
         self.dtype, self.device = placement or (census.dtype, device)
+        if widens:
+            self.dtype = torch.promote_types(self.dtype, census.widest)
         self.counts = None if census.counts is None else census.counts.to(self.device)
         if own.n_rows:
             self._keep_if_cheap()
-        spaced = self.spaced(SPREAD_ROWS)
+        self.spread_rows = spaced = self.spaced(SPREAD_ROWS)
         if not own.n_rows:  # it still has to add statistics of the right shapes
             self._kept = [spaced[:1].but(weight=spaced[:1].weights() * 0)]
         self.spread = self._spread(spaced, model.measured)

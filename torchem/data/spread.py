@@ -5,11 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..fingerprint import distinct_sample
 from ..kernels import over_rows
 from ..numerics import may_hold
+from ..statistics import Statistics
 from .rows import Rows
 
-__all__ = ["SPREAD_ROWS", "column_spread"]
+__all__ = ["SPREAD_ROWS", "column_spread", "spread_of", "spread_sample"]
 
 SPREAD_ROWS = 512
 _WINDOWS = 8
@@ -67,3 +69,19 @@ def column_spread(rows: Rows, measured: Callable[[Tensor], Tensor] = lambda x: x
     # For a normal sample the first is its standard deviation, and the second three of them.
     spread = gaps * torch.minimum(narrowest, 6 * small)
     return spread[:, 0].nan_to_num(0.0, 0.0, 0.0)
+
+
+def spread_sample(rows: Rows, measured: Callable[[Tensor], Tensor]) -> Tensor:
+    """The rows that `Statistics.sample` keeps."""
+    sample = measured(rows.x[:0].detach())
+    for chunk in rows.chunks(rows.x.shape[1]):
+        x = measured(chunk.x.detach())
+        x = x if chunk.weight is None else x.where(chunk.weight.unsqueeze(1) > 0, torch.nan)
+        sample = distinct_sample(torch.cat([sample, x]), SPREAD_ROWS)
+    return sample
+
+
+def spread_of(statistics: Statistics) -> Tensor:
+    """From their sample, or else the mean over their batches."""
+    sample = statistics.sample
+    return statistics.spread() if sample is None else column_spread(Rows(sample))

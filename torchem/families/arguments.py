@@ -131,9 +131,8 @@ def placement_of(common: Common, *sources: Any) -> Placement:
     dtype, device = common.get("dtype"), common.get("device")
     modules = (source for source in sources if isinstance(source, nn.Module))
     for parameter in (parameter for module in modules for parameter in module.parameters()):
-        return Placement.of(
-            dtype or parameter.dtype, parameter.device if device is None else device
-        )
+        own = Placement.of(dtype or parameter.dtype, parameter.device if device is None else device)
+        return own._replace(named=dtype is not None)
     return Placement.of(dtype, device, *sources)
 
 

@@ -281,8 +281,9 @@ class Family(Model):
         twin.initialize(
             replace(start, request=Request(slots, request.spread, request.negligible)), share
         )
+        given = start.view(start.sample).given
         for name, predictor in predictors.items():
-            predictor.start_at(constants[name].raw.detach(), request.slots)
+            predictor.start_at(constants[name].raw.detach(), request.slots, given)
 
     # Gradient steps.
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ from ..data import Rows
 from ..derived import derived
 from ..draws import draw, rows_at
 from ..kernels import Fused, Gaussians, Plan, plain, select, select_host
-from ..numerics import dense
+from ..numerics import dense, is_traced, may_hold
 from ..parameters import Constraint, Predictor, Slot
-from ..statistics import Bordered, Moments
+from ..statistics import Bordered, Moments, Residuals
 from . import factors
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family, average
@@ -94,10 +95,24 @@ class Ellipsoid(Family):
         self.tied = self.scatter.tied = False
         self.covariance_type = self.covariance_type.removeprefix("tied_").replace("tied", "full")
 
+    def _readable(self, value: Tensor, matrix: bool = True) -> Tensor:
+        """Variances in the model's dtype, whose range is smaller than that of their roots.
+
+        One that would round to 0 becomes the least number. Where one would overflow, all stay
+        float64.
+        """
+        matrix &= value.ndim > len(self.batch_shape) + 1
+        variances, limits = value.diagonal(0, -2, -1) if matrix else value, torch.finfo(self.dtype)
+        if may_hold(variances < limits.tiny):
+            lift = (limits.tiny - variances).clamp_min(0).detach()
+            value = value + (lift.diag_embed() if matrix else lift)
+        overflows = value.is_cpu and not is_traced() and (variances > limits.max).any()
+        return value if overflows else value.to(self.dtype)
+
     def read_scatter(self) -> Any:
         if isinstance(self.scatter, Predictor):
             return self.scatter.module
-        value = self.structure.constraint.to_value(self.scatter.read()).to(self.dtype)
+        value = self._readable(self.structure.constraint.to_value(self.scatter.read()))
         if self.tied and self.batch_shape:
             value = value.squeeze(len(self.batch_shape) - 1)
         return self.structure.to_user(value)
@@ -115,7 +130,7 @@ class Ellipsoid(Family):
     @property
     def noise(self) -> Tensor:
         """The variances that a low-rank covariance adds to its diagonal, `(*batch_shape, D)`."""
-        return (2 * self._factors()[..., 0]).exp().to(self.dtype)
+        return self._readable((2 * self._factors()[..., 0]).exp(), matrix=False)
 
     def user_value(self, name: str) -> Tensor:
         value = super().user_value(name)
@@ -222,7 +237,7 @@ class Ellipsoid(Family):
             return (d + k * (self.structure.rank + 1)) / 8
         extra = rows.given[:1].numel() if self._regresses and rows.given is not None else 0
         if self._regression_backend(rows):
-            return k * d / 4 + (d + extra) / 16
+            return k * d / 4 + extra / 16
         if not self._has_gaps(rows):
             return k * (d + extra)
         if self.structure.full:
@@ -247,27 +262,27 @@ class Ellipsoid(Family):
         return self.structure.survey(raws[self.names[1]], z, gaps), centre, gaps
 
     def _regression_backend(self, rows: Rows) -> Any:
-        """A kernel sums the products of all covariates and columns, if most of them are wanted."""
-        if not self._regresses or self._has_gaps(rows):
+        """A kernel for the products of the covariates."""
+        if not self._regresses or self._has_gaps(rows) or rows.x.requires_grad:
             return None
-        wanted = self.structure.full or self.n_features <= self.location.module.in_features
         k = self.batch_shape.numel() * self.location.module.in_features
-        return select_host(rows.x, k, rows.plan) if wanted and not rows.x.requires_grad else None
+        return select_host(rows.x, k, rows.plan)
 
-    def _regression_sums(
-        self, backend: Any, rows: Rows, weights: Tensor, origin: Tensor
-    ) -> Bordered:
-        def side_by_side() -> tuple[Tensor, Tensor]:
+    def _covariate_moments(self, rows: Rows, weights: Tensor) -> tuple[Moments, Tensor]:
+        """With the covariates less the moments' origin, `(n, G)`."""
+
+        def centred() -> tuple[Tensor, Tensor]:
             given = self.location.inputs(rows.given, torch.float64)
-            return torch.cat([given, rows.x], 1), given.mean(0)
+            middle = given.sum(0) / max(len(given), 1)
+            return dense(given - middle), middle
 
-        both, middle = rows.remember("with covariates", side_by_side)
-        origin = torch.cat([middle.expand(*self.batch_shape, -1), origin], -1)
-        about = Gaussians(
-            origin, torch.ones_like(origin).diag_embed(), origin.new_zeros(self.batch_shape)
-        )
-        moments = Fused(backend, both, about).sums(weights, rows.plan)
-        return Bordered.of(moments, len(middle), self.structure.full)
+        given, middle = rows.remember("centred covariates", centred)
+        if not (backend := self._regression_backend(rows)):
+            return Moments.of(given.T, weights, middle, True), given
+        zeros = middle.new_zeros(*self.batch_shape, len(middle))
+        about = Gaussians(zeros, (zeros + 1).diag_embed(), zeros[..., 0])
+        moments = Fused(backend, given, about).sums(weights, rows.plan)
+        return replace(moments, origin=zeros + middle), given
 
     @derived
     def _bare_gaussians(self) -> tuple[Gaussians, Tensor]:
@@ -296,20 +311,14 @@ class Ellipsoid(Family):
                 moments = Moments.of(survey.filled, weights, self._origin(), self.structure.full)
                 sums: Any = survey.finish(moments, weights, shares)
                 return sums.pool() if self._pools(rows.plan) else sums
-            origin = centre.sum(-1) / max(len(rows), 1)
-            if backend := self._regression_backend(rows):
-                return self._regression_sums(backend, rows, weights, origin)
-            given = self.location.inputs(rows.given, torch.float64)
-            middle = given.sum(0) / max(len(given), 1)
-            given, y = (given - middle).T, survey.filled + (centre - origin.unsqueeze(-1))
-            outputs: Any = survey.finish(
-                Moments.of(y, weights, origin, self.structure.full), weights, shares
-            )
-            return Bordered(
-                Moments.of(given, weights, middle, True),
-                outputs,
-                (y * weights.unsqueeze(-2)) @ given.T,
-            )
+            inputs, given = self._covariate_moments(rows, weights)
+            kind, y, origin = Residuals, survey.filled, self._origin()  # type: Any, Tensor, Tensor
+            if not rows.plan.pools:
+                kind, origin = Bordered, centre.sum(-1) / max(len(rows), 1)
+                y = y + (centre - origin.unsqueeze(-1))
+            outputs = Moments.of(y, weights, origin, self.structure.full)
+            cross = (y * weights.unsqueeze(-2)) @ given
+            return kind(inputs, survey.finish(outputs, weights, shares), cross)
 
         size = d if gaps is None else d - gaps.mask.sum(0).double()
         return Measured(survey.distance, survey.log_det, size, collect)

@@ -11,7 +11,7 @@ from ..hooks import Finding, Request, Seen, Share, Start
 from ..numerics import all_hold, finite
 from ..parameters import Information, Predictor, Slot
 from ..priors import Prior, PseudoRows, ScatterAnchor, ScatterPrior
-from ..statistics import Bordered, Moments
+from ..statistics import Bordered, Moments, Residuals
 from .covariance import LowRank
 from .ellipsoid import Ellipsoid
 from .regression import least_squares
@@ -20,6 +20,10 @@ __all__ = ["Elliptical"]
 
 # The least variance, as a share of the squared spread of its column.
 _FLOOR = 1e-8
+# About a regression, whose residuals may be any amount narrower: just clear of rounding.
+_RESIDUAL_FLOORS = {torch.float64: 1e-22, torch.float32: 4e-12}
+# A residual counts as real from this many roundings of its column, and this share of its deviation.
+_ROUNDINGS, _RESOLVED = 100, 1e-6
 # A component is nearly singular when few rows give it this share of the pooled variance.
 _SINGULAR = 1e-3
 _FEW_ROWS_PER_FEATURE = 3
@@ -117,7 +121,8 @@ class Elliptical(Ellipsoid):
 
         def regression(like: Bordered) -> Bordered:
             """With covariates as they were seen."""
-            (slope, intercept), middle = self.location.affine(), like.inputs.mean()
+            middle, of_outputs = like.inputs.mean(), not isinstance(like, Residuals)
+            slope, intercept = (one * of_outputs for one in self.location.affine())
             gram = (
                 finite(like.inputs.about(middle).second / like.inputs.count[..., None, None])
                 * total
@@ -130,7 +135,7 @@ class Elliptical(Ellipsoid):
                 outputs.first,
                 second + (explained if structure.full else explained.diagonal(dim1=-2, dim2=-1)),
             )
-            return Bordered(
+            return type(like)(
                 Moments(middle, count, torch.zeros_like(middle), gram), own, slope @ gram
             )
 
@@ -150,7 +155,33 @@ class Elliptical(Ellipsoid):
             squares = squares.amin(-2, keepdim=True)
         if variance.shape[-1] == 1:
             squares = squares.amin(-1, keepdim=True)
-        return torch.maximum(_FLOOR * variance, self._eps() ** 2 / 16 * squares)
+        # Sums resolve a column's regression on other columns no better than `_FLOOR` allows for.
+        regression = isinstance(self.location, Predictor) and self.location.conditional
+        precise = regression and not (self.structure.full or self.structure.rank)
+        least = _RESIDUAL_FLOORS.get(self.scatter.raw.dtype, _FLOOR) if precise else _FLOOR
+        floor = torch.maximum(least * variance, self._eps() ** 2 / 16 * squares)
+        if self.scatter.raw.dtype == torch.float64:
+            return floor
+        # float32 must hold the reciprocal of a scale, and the ratio of two.
+        largest = variance.amax().clamp_min(1.0) if self.structure.full else 1.0
+        return floor.clamp_min(1e-70 * largest)
+
+    def residual_spread(self, spread: Tensor, x: Tensor, given: Tensor | None) -> Tensor:
+        """The units of a full covariance's floor, from a sample.
+
+        A column that the covariates and the columns before it nearly determine gets those of its
+        residuals, unless they are only rounding.
+        """
+        if self.priors:
+            return spread
+        g = self.location.module.in_features if self._regresses else 0
+        x = torch.cat([self.location.inputs(given, x.dtype), x], 1) if g else x
+        if len(x := x[x.isfinite().all(1)]) <= 2 * x.shape[1]:
+            return spread
+        root = torch.linalg.qr(x - x.mean(0), "r").R[g:, g:] / len(x) ** 0.5
+        residual, rounding = root.diagonal().abs(), self._eps() * x[:, g:].abs().amax(0)
+        real = residual > torch.maximum(_ROUNDINGS * rounding, _RESOLVED * root.norm(dim=0))
+        return spread.minimum(100 * residual).where(real, spread)
 
     def _eps(self) -> float:
         return 2.0**-52 if self.scatter.raw.dtype == torch.float64 else 2.0**-23
@@ -239,8 +270,8 @@ class Elliptical(Ellipsoid):
     def initialize(self, start: Start, share: Share) -> None:
         if not any(slot in start.request.slots for slot in self.find()):
             return
-        if isinstance(self.scatter, Predictor) or (
-            isinstance(self.location, Predictor) and self.location.linear
+        if isinstance(self.scatter, Predictor) or any(
+            one.conditional for one in self.predictors().values()
         ):
             self._start_from_constants(start, share)
         if isinstance(self.scatter, Slot):

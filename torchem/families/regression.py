@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..parameters import Predictor, Slot
-from ..statistics import Bordered
+from ..statistics import Bordered, Residuals
 
 __all__ = ["least_squares"]
 
@@ -17,6 +17,9 @@ def least_squares(
     """Fit a linear module's requested weights. Returns the residual scatter, and y's squares."""
     weight, bias = linear.weights["weight"], linear.weights.get("bias")
     slope, intercept = linear.affine()
+    # A regression of residuals finds the change in the weights.
+    old_slope, old_intercept = (one * isinstance(sums, Residuals) for one in (slope, intercept))
+    slope, intercept = slope - old_slope, intercept - old_intercept
     centred = bias is not None and bias in requested
     if centred:
         sums = sums.about(sums.inputs.mean(), sums.outputs.mean())
@@ -30,10 +33,11 @@ def least_squares(
         unitless = gram * units * units.mT
         unitless.diagonal(dim1=-2, dim2=-1).fill_(1 + 1e-12)
         step = torch.linalg.solve_ex(unitless, ((sums.cross - slope @ gram) * units).mT)[0]
-        weight.write(slope + step.mT * units, live)
-        slope = weight.read()
+        weight.write(old_slope + slope + step.mT * units, live)
+        slope = weight.read() - old_slope
     if bias is not None and centred:
-        bias.write(outputs.origin - (slope @ inputs.origin.unsqueeze(-1)).squeeze(-1), live)
+        intercept = outputs.origin - (slope @ inputs.origin.unsqueeze(-1)).squeeze(-1)
+        bias.write(old_intercept + intercept, live)
     half = sums.cross - slope @ gram / 2
     if outputs.full:
         explained = slope @ half.mT

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ..numerics import all_hold, finite, may_hold
-from ..parameters import Slot
+from ..parameters import Information, Slot
 from .problem import Coordinates, Problem, Step
 from .quasi_newton import QuasiNewton, dot
 
 __all__ = ["Ascent"]
 
 # After this many rejections in a row, what was remembered is dropped.
-_PATIENCE = 3
+_PATIENCE, _ROUGH_PATIENCE = 3, 8
 _STATE = ("point", "safe", "slope", "length", "rejections", "accepted", "gain")
 
 
@@ -39,16 +39,32 @@ class Ascent:
         if self.others:
             problem.raise_to_floors()
         self.point = self.safe = self.slope = self.everything.read()
-        rough = self.others and problem.information_is_rough
+        self.rough = rough = bool(self.others) and problem.information_is_rough
+        self.patience = _ROUGH_PATIENCE if rough else _PATIENCE
         self.newton = QuasiNewton(self.point, self.by_m_step.width if rough else None)
         self.length = self.point.new_ones(problem.size, 1)
         self.rejections, self.gain = self.length * _PATIENCE, self.length * 0
         self.accepted: Tensor | None = None
         self.objective, *self.found = problem.evaluate_for(closed, self.others)
+        self.information: dict[Slot, Information] = {}
+
+    def _natural(self, gradient: Tensor) -> Tensor:
+        self.information = self.information or self.problem.information()
+        return self.by_gradient.natural_step(gradient, self.information)
+
+    def restart(self, where: Any) -> None:
+        """Go on as a new fit would, from the plain natural step at full length."""
+        where = torch.as_tensor(where, device=self.point.device).unsqueeze(1)
+        self.newton.restart(where)
+        self.point, self.accepted = self.everything.read(), None
+        self.length = self.length.masked_fill(where, 1.0)
+        _, *self.found = self.problem.evaluate_for(self.closed, self.others)
+        self.problem.expire_information()
 
     def _look(self, point: Tensor) -> tuple[Tensor, Tensor]:
         """The safe point beyond this one, and the slope here. The M-step moves the model."""
         (sums, gradients), information = self.found, self.problem.information()
+        self.information = information
         own, rest = point.split([self.by_m_step.width, self.by_gradient.width], 1)
         slopes = (
             [self.by_gradient.natural_slope(rest, gradients, information)] if self.others else []
@@ -72,17 +88,29 @@ class Ascent:
             safe, slope = self._look(trial)
             if not all_hold(accepted):
                 safe, slope = safe.where(accepted, self.safe), slope.where(accepted, self.slope)
-            self.newton.remember(finite(trial - self.point), self.slope, slope)
+            self.newton.remember(finite(trial - self.point), self.slope, slope, self._natural)
             self.point, self.safe, self.slope = trial, safe, slope
         self.length = (self.length * torch.where(accepted, 2.0, 0.25)).clamp_max(1.0)
         self.rejections = (self.rejections + 1).masked_fill(accepted, 0.0)
         # A gain of a nat a row comes from too far off to tell anything of the curvature here.
-        if may_hold(stale := (self.rejections >= _PATIENCE) | (self.gain > self.problem.each_n)):
+        if may_hold(
+            stale := (self.rejections >= self.patience) | (self.gain > self.problem.each_n)
+        ):
             self.newton.forget(stale)
+
+    def _learn_from_rejection(self, trial: Tensor, rejected: Tensor) -> None:
+        """Its gradient shows the curvature, or the kink, that rough information missed."""
+        width, after = self.by_m_step.width, self.slope.clone()
+        after[..., width:] = self.by_gradient.natural_slope(
+            trial[:, width:], self.found[1], self.information
+        )
+        step = finite(trial - self.point).where(rejected & (self.gain > -self.problem.each_n), 0.0)
+        step[:, :width] = 0
+        self.newton.remember(step, self.slope, after)
 
     def _propose(self) -> Tensor:
         """Move the model to the next trial. Returns the gain that it should bring."""
-        direction, width = self.newton.direction(self.slope), self.by_m_step.width
+        direction, width = self.newton.direction(self.slope, self._natural), self.by_m_step.width
         expected = self.length * dot(direction, self.slope[0]) / 2
         direction[:, :width].sub_(self.slope[1, :, :width])
         self.everything.write(direction.mul_(self.length).add_(self.safe))
@@ -99,11 +127,17 @@ class Ascent:
         if not self.others:  # a plain M-step falls only by rounding
             accepted |= self.rejections >= _PATIENCE
         if not all_hold(accepted):
-            self.everything.write(self.everything.read().where(accepted, self.point))
+            trial = self.everything.read()
+            if self.rough:
+                self._learn_from_rejection(trial, ~accepted)
+            self.everything.write(trial.where(accepted, self.point))
             reached = problem.blend(accepted, reached, self.objective)
         self.objective = reached
         # A kept step that gained nothing shows that the expected gain was only rounding.
-        return Step(reached, expected.masked_fill(accepted & (gain <= 0), 0.0)[:, 0])
+        pending = expected.masked_fill(accepted & (gain <= 0), 0.0)[:, 0]
+        if not self.others:  # an M-step has no length to collapse
+            return Step(reached, pending)
+        return Step(reached, pending, True, dot(*self.slope)[:, 0] / 2, self.restart)
 
     def state_dict(self) -> dict[str, Any]:
         remembered = {name: getattr(self.newton, name) for name in ("memory", "oldest", "scale")}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..data import Fields
+from ..data import Fields, spread_of
 from ..families.arguments import resolve_size
 from ..model import Model, with_aligned
 from ..parameters import Slot
@@ -186,7 +186,7 @@ class GEMTrainer:
             method: Method = partial(ascent, closed=closed) if others else accelerated_em
             if others and any(self._recipe) and (stepper := self._gradient_steps()[0]):
                 method = partial(by_optimizer, stepper=stepper, closed=closed, safeguard=True)
-            return fit(self.model, data, settings, method, True, self)
+            return fit(self.model, data, settings, method, True, self, not any(self._recipe))
         if self.model.batch_shape:
             raise ValueError("Epochs, an encoder and a loss each take one model, not a batch.")
         task = Task(
@@ -247,7 +247,7 @@ class GEMTrainer:
             return Terms(mean * n, n, {}), encoded
         with torch.enable_grad():
             terms = network.terms(encoded)
-        (stepper, parameters), spread = self._gradient_steps(), summary.spread()
+        (stepper, parameters), spread = self._gradient_steps(), spread_of(summary)
 
         @torch.enable_grad()
         def evaluate(terms: Terms | None = None) -> Evaluation:

@@ -45,15 +45,14 @@ def _read(steps: list[Step]) -> list[Step]:
 
 def _transfer(steps: list[Step]) -> list[Step]:
     """The steps on the host, by one read."""
-    tensors = [t for step in steps for t in (step.objective, step.pending) if t is not None]
+    names = "objective", "pending", "decrement"
+    own = [{k: t for k in names if (t := getattr(step, k)) is not None} for step in steps]
+    tensors = [tensor for named in own for tensor in named.values()]
     flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
     parts = iter(flat.split([tensor.numel() for tensor in tensors]))
     return [
-        step._replace(
-            objective=next(parts).view(step.objective.shape),
-            pending=None if step.pending is None else next(parts),
-        )
-        for step in steps
+        step._replace(**{name: next(parts).view(t.shape) for name, t in named.items()})  # type: ignore[arg-type]
+        for step, named in zip(steps, own)
     ]
 
 
@@ -87,9 +86,7 @@ def iterate(
                 snapshot.restore()
                 return history, "diverged"
             for step, objective in zip(batch, objectives):
-                stopping.update(
-                    objective, None if step.pending is None else step.pending.numpy(), step.monotone
-                )
+                stopping.update(objective, step)
             if (status := stopping.verdict()) == "decreased" and stopping.fell.all():
                 snapshot.restore()
                 return history, status

@@ -34,7 +34,7 @@ def accelerated_em(problem: Problem) -> Iterator[Step]:
 def ascent(problem: Problem, closed: list[Slot]) -> Iterator[Step]:
     """M-steps for `closed` and natural-gradient steps for the rest."""
     climb = problem.track("ascent", Ascent(problem, closed))
-    yield Step(climb.objective)
+    yield Step(climb.objective, restart=climb.restart if climb.others else None)
     while True:
         yield climb.advance()
 

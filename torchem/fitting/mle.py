@@ -31,4 +31,4 @@ def mle(model: Model, data: Any, optimizer: OptimizerLike = None, **options: Any
         return fit(model, data, Options(**options), partial(ascent, closed=[]), searches=True)
     stepper = Stepper(optimizer, [slot.raw for slot in model.find() if not slot.frozen])
     method = partial(by_optimizer, stepper=stepper, closed=[], safeguard=False)
-    return fit(model, data, Options(**options), method, searches=False)
+    return fit(model, data, Options(**options), method, searches=False, widens=False)

@@ -11,6 +11,7 @@ from ..composites import Mixture
 from ..composites.alternatives import Alternatives
 from ..data import Dataset, Fields, Rows, Source
 from ..data.batches import named_fields
+from ..fingerprint import fingerprints
 from ..kernels import Plan
 from ..model import Model, with_aligned
 from ..numerics import all_hold, log_sum_exp, may_hold, weighted_total
@@ -18,9 +19,11 @@ from ..parameters import Slot
 from ..ranks import Ranks
 from ..statistics import Statistics, add_up, scaled
 from .assignments import ASSIGNMENTS, assign
-from .driver import check_model, prepared, refuse_impossible_rows
+from .driver import check_model, prepared
+from .loop import Snapshot
 from .moves import can_move
 from .options import Options
+from .rescue import refuse_impossible_rows, release_zeros, rescue
 from .revival import revive
 from .start import start
 
@@ -34,8 +37,15 @@ _TRUSTED_STEPS = 10
 _UPKEEP = 10
 # A component is dead with under this many rows, or so few where its weight promised many.
 _FEW_ROWS, _MANY_ROWS = 0.01, 10
-# The tensors, other than the statistics, that a state dict holds.
-_TALLIES = ("recent", "skipped")
+
+
+def _thinned(past: Statistics, rate: float, t: int) -> Statistics:
+    """Its sample must forget too, though more slowly, so that small batches can fill it."""
+    if past.sample is None:
+        return past
+    chance = fingerprints(torch.constant_pad_nd(past.sample, (0, 1), t)) % 2**20 / 2**20
+    dropped = chance < rate * (past.n / len(past.sample)).clamp_max(1)
+    return replace(past, sample=past.sample.masked_fill(dropped.unsqueeze(1), torch.nan))
 
 
 class OnlineEM(nn.Module):
@@ -61,6 +71,8 @@ class OnlineEM(nn.Module):
     >>> round(online.model.rate.item(), 4)
     3.0
     """
+
+    _loaded_sample: Tensor | None = None
 
     def __init__(
         self,
@@ -132,11 +144,10 @@ class OnlineEM(nn.Module):
             rows.plan.precise = len(rows) < 2 * model.n_latent * model.n_features
             fresh = self._summarize(rows, t)
             if model.device.type == "cpu" and not fresh.usable():
-                source, home = self._source(batch, fields), (model.dtype, model.device)
-                refuse_impossible_rows(model, Dataset(source, model, home, Plan(), False))
+                fresh = self._retry(batch, fields, rows, t)
         own, fresh = fresh.n, self.ranks.total(fresh)
         earlier, usable = self._earlier(fresh, rows), fresh.usable() & (fresh.n > 0)
-        running = self._blend(earlier, fresh, rate, rows.labels is not None)
+        running = self._blend(_thinned(earlier, rate, t), fresh, rate, rows.labels is not None)
         if self.revive and isinstance(model, Mixture) and rows.labels is None:
             running = self._revived(running, fresh, rows, rate, usable)
         if not all_hold(usable):
@@ -145,6 +156,23 @@ class OnlineEM(nn.Module):
         model.m_step(whole, only=only)
         self.running, self.n_steps = running, t
         return fresh.log_likelihood / fresh.n, own
+
+    def _retry(self, batch: Any, fields: Fields, rows: Rows, t: int) -> Statistics:
+        """Mend values that give a batch probability 0, or refuse it and leave them as they were."""
+        model, snapshot = self.model, Snapshot(self.model)
+        data = Dataset(
+            self._source(batch, fields), model, (model.dtype, model.device), Plan(), False
+        )
+        try:
+            release_zeros(model, self.n_rows or data.n)
+            if t == 1 and self.ranks.group is None and not model.total(rows).isfinite().all():
+                rescue(model, data, Options(restarts=1))
+            if not (fresh := self._summarize(rows, t)).usable():
+                refuse_impossible_rows(model, data)
+        except BaseException:
+            snapshot.restore()
+            raise
+        return fresh
 
     def _rate(self, t: int, head_start: int | None = None) -> float:
         self.head_start = self.head_start if head_start is None else head_start
@@ -198,9 +226,12 @@ class OnlineEM(nn.Module):
     def _earlier(self, fresh: Statistics, rows: Rows) -> Statistics:
         if self._loaded:
             self.running, self._loaded = fresh.with_tensors(self._loaded), []
+            self.running.sample = self._loaded_sample
         if self.running is not None:
-            moved = self.running.n.device != fresh.n.device
-            return fresh.with_tensors(self.running.tensors()) if moved else self.running
+            device, sample = fresh.n.device, self.running.sample
+            moved = self.running.n.device != device
+            earlier = fresh.with_tensors(self.running.tensors()) if moved else self.running
+            return replace(earlier, sample=None if sample is None else sample.to(device))
         earlier = self.model.as_statistics(fresh)
         if self.head_start == 1 and rows.labels is not None and isinstance(self.model, Mixture):
             # The start could only guess at a class that it did not see.
@@ -252,7 +283,9 @@ class OnlineEM(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Not as buffers, which `.half()` would round and whose shapes the first batch decides."""
-        state = {name: getattr(self, name) for name in _TALLIES}
+        state = {"recent": self.recent, "skipped": self.skipped}
+        sample = self._loaded_sample if self.running is None else self.running.sample
+        state |= {} if sample is None else {"sample": sample}
         state["steps"] = torch.tensor([self.n_steps, self.head_start], device="cpu")
         tensors = self._loaded if self.running is None else self.running.tensors()
         state |= {f"running_{index}": tensor for index, tensor in enumerate(tensors)}
@@ -266,7 +299,9 @@ class OnlineEM(nn.Module):
             missing.append(prefix + "steps")
             return
         self.n_steps, self.head_start = state[prefix + "steps"].tolist()
-        self.recent, self.skipped = (state[prefix + name].to("cpu", copy=True) for name in _TALLIES)
+        self.recent = state[prefix + "recent"].to("cpu", copy=True)
+        self.skipped = state[prefix + "skipped"].to("cpu", copy=True)
+        self._loaded_sample = state.get(prefix + "sample")
         count = sum(name.startswith(f"{prefix}running_") for name in state)
         self.running, self._loaded = (
             None,

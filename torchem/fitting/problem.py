@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import Data, Dataset, Fields, Rows, Source
+from ..families.elliptical import Elliptical
 from ..hooks import Request, Seen
 from ..kernels import Plan
 from ..model import Model
@@ -21,6 +22,7 @@ __all__ = [
     "Method",
     "Problem",
     "Step",
+    "follow_residuals",
     "raise_to_floors",
 ]
 
@@ -30,6 +32,8 @@ T = TypeVar("T")
 _HANDICAP = 50
 # Rows on which information is measured, or so many for each covariate.
 _SEEN_ROWS, _SEEN_ROWS_PER_COVARIATE = 2048, 64
+# The most iterations for which a slow measurement of it stands.
+_LONGEST_INTERVAL = 16
 
 
 class Step(NamedTuple):
@@ -39,11 +43,16 @@ class Step(NamedTuple):
         objective: `(*batch_shape,)`.
         pending: a gain that is known to be still within reach, for each independent model.
         monotone: whether a fall in the objective would be a fault.
+        decrement: what a plain natural-gradient step promises, gᵀ F⁻¹ g / 2, for each model. It
+            depends on no optimizer's memory or step length.
+        restart: drops that memory and length for the models that its argument marks.
     """
 
     objective: Tensor
     pending: Tensor | None = None
     monotone: bool = True
+    decrement: Tensor | None = None
+    restart: Callable[[Any], None] | None = None
 
 
 class Problem:
@@ -92,6 +101,9 @@ class Problem:
         """The weight of each independent model's rows."""
         return self.data.n if self.data.counts is None else self.per_model(self.count)
 
+    def log_likelihood(self) -> Tensor:
+        return self.data.ranks.total(add_up(map(self.model.total, self.data)))
+
     def e_step(self) -> tuple[Tensor, Any]:
         objective, sums = self._sums(lambda: self.model.expect_all(self.data))
         return objective + self.log_prior() if self.has_priors else objective, sums
@@ -119,17 +131,21 @@ class Problem:
             shares = rows.weights() / rows.weights().sum() * self.count.unsqueeze(-1)
         return Seen(rows, shares, length=self.data.length)
 
+    def expire_information(self) -> None:
+        if self._seen is not None:
+            self._seen.expire()
+
     def information(self) -> dict[Slot, Information]:
-        """What is slow to measure is measured again each time that the calls have doubled."""
+        """What is slow to measure is measured again at growing intervals."""
         if self._seen is None:
             return self.model.information(self.count)
         self._measurements += 1
-        if self._measurements.bit_count() == 1:
-            self._seen.memo.clear()
+        if self._measurements.bit_count() == 1 or not self._measurements % _LONGEST_INTERVAL:
+            self._seen.expire()
         with torch.inference_mode(False), torch.no_grad():  # a family may take gradients
             return self.model.information(self.count, self._seen)
 
-    @property
+    @cached_property
     def information_is_rough(self) -> bool:
         return self.has_priors or any(f.information_is_rough for f in self.model.families())
 
@@ -224,6 +240,20 @@ class Problem:
         raise_to_floors(self.model, self.data.spread)
 
 
+def follow_residuals(model: Model, data: Dataset) -> None:
+    """Lower the floors' units where a column's residuals are far narrower than it is.
+
+    Not before the start, whose distances need the columns' own units.
+    """
+    columns = torch.arange(len(data.spread), device=data.spread.device)
+    leaves = [(one, own) for one, own in model.leaves(columns) if isinstance(one, Elliptical)]
+    if leaves := [(family, own) for family, own in leaves if family.structure.full]:
+        rows, data.spread = data.spread_rows, data.spread.clone()
+        x = model.measured(rows.x).double()
+        for family, own in leaves:
+            data.spread[own] = family.residual_spread(data.spread[own], x[:, own], rows.given)
+
+
 def raise_to_floors(model: Model, spread: Tensor) -> None:
     for slot, (low, high) in model.bounds(spread).items():
         if not slot.frozen:
@@ -266,12 +296,15 @@ class Coordinates:
             place.copy_(gradient.reshape(place.shape))
         return slope.nan_to_num_(0.0, 0.0, 0.0)
 
+    def natural_step(self, gradient: Tensor, information: dict[Slot, Information]) -> Tensor:
+        return finite(self.join(natural_steps(information, dict(self.split(gradient)))))
+
     def natural_slope(
         self, point: Tensor, gradients: list[Tensor], information: dict[Slot, Information]
     ) -> Tensor:
         """The natural step, as far as floors and precision allow, under its own gradient."""
-        step = self.join(natural_steps(information, dict(zip(self.slots, gradients))))
-        target, bounds = point + finite(step), self.problem.model.bounds(self.problem.data.spread)
+        target = point + self.natural_step(self.join(gradients), information)
+        bounds = self.problem.model.bounds(self.problem.data.spread)
         if bounds:
             target = self.join(
                 part.clamp_min(bounds[s][0]).clamp_max(bounds[s][1]) if s in bounds else part

@@ -13,17 +13,19 @@ from ..composites.labels import as_shares
 from ..composites.switch import Switch
 from ..data import Data, Rows, column_spread
 from ..model import Model
-from ..parameters import Weight
+from ..parameters import Predictor
 from .group_start import start_groups
 from .options import Options
 from .proxy import adopt_if_better, has_noise, start_by_proxy
 from .sample import FEWEST_SAMPLED, sample_size, with_rare_rows
 from .search import Search
+from .twins import has_twins, start_apart
 
 __all__ = ["generator_for", "start"]
 
 # From this many components, or with fewer restarts, a search needs a simpler mixture's help.
 _MANY_COMPONENTS, _FEW_RESTARTS = 5, 4
+_TWIN_RESTARTS = 12
 # With fewer, chance gains on the sample hide real ones.
 _ROWS_PER_PARAMETER = 4
 # Beyond this, rows times components times columns, a simpler model does the search.
@@ -33,22 +35,31 @@ _SEARCHED_NUMBERS = 1 << 23
 def start(model: Model, data: Data, options: Options, searches: bool) -> None:
     """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked."""
     if data.counts is not None:
-        _start_apart(model, data, options, searches)
+        _start_by_group(model, data, options, searches)
         return
-    doubted = [slot for slot in model.find() if isinstance(slot, Weight) and slot.is_doubtful]
+    doubted = [
+        weight
+        for one in _predictors(model)
+        for weight in one.weights.values()
+        if weight.is_doubtful and (searches or one.linear or one.is_shallow)
+    ]
     if not doubted:
         _start(model, data, options, searches)
         return
     # A new layer's random weights suit only standardised covariates, but it may have been trained.
     as_given = copy.deepcopy(model)
     for slot in doubted:
-        slot.doubt(True)
+        slot.forget()
     _start(model, data, options, searches)
     _start(as_given, data, options, searches=False)
     adopt_if_better(model, as_given, data.spaced(FEWEST_SAMPLED))
 
 
-def _start_apart(model: Model, data: Data, options: Options, searches: bool) -> None:
+def _predictors(model: Model) -> list[Predictor]:
+    return [one for family in model.families() for one in family.predictors().values()]
+
+
+def _start_by_group(model: Model, data: Data, options: Options, searches: bool) -> None:
     """Each group's model from its own rows: all at once where that is possible, else in turn."""
     afresh = options.restarts is not None and options.restarts > 1
     slots = [s for s in model.find() if s.is_placeholder or (afresh and not s.frozen)]
@@ -98,14 +109,16 @@ def generator_for(options: Options, data: Data) -> torch.Generator:
 
 def _is_fresh(model: Model) -> bool:
     """Whether the data alone places the components, and restarts would place them differently."""
-    predictors = (one for family in model.families() for one in family.predictors().values())
     if isinstance(model, HMM) and model.is_left_to_right():
         return False
     if isinstance(components := getattr(model, "components", None), Alternatives):
         unplaced = [components[index] for index in components.unplaced()]
         if sum(part.n_latent for part in unplaced) < 2:
             return False
-    return model.centres() is None and all(one.linear for one in predictors)
+    return model.centres() is None and all(
+        one.linear or (one.conditional and one.is_shallow and one.can_repeat)
+        for one in _predictors(model)
+    )
 
 
 def _is_open(model: Model, sample: Rows) -> bool:
@@ -129,6 +142,8 @@ def _needs_proxy(model: Model, search: Search) -> bool:
 
 def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
     placeholders = any(slot.is_placeholder for slot in model.find())
+    if searches and options.max_iter and model.is_apart and has_twins(model):
+        options = replace(options, restarts=max(options.restarts or _TWIN_RESTARTS, 2))
     fresh = placeholders and _is_fresh(model)
     asked = model.n_latent > 1 and options.restarts is not None and options.restarts > 1
     if not placeholders and not asked:
@@ -149,7 +164,7 @@ def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
         return
     is_open = _is_open(model, sample)
     if not asked and not (searches and fresh and options.restarts is None and is_open):
-        model.start_from(data, sample, generator)
+        start_apart(model, data, sample, generator)
         return
     search, entrant = Search(model, data, sample, options, generator), None
     overfits = len(sample) < rows_needed and isinstance(model, Switch)

@@ -37,7 +37,8 @@ class Plan:
         precise: float32 products did not resolve many covariances in the last pass.
         room: the bytes that `Rows.remember` may still keep.
         scoring: no statistics will be taken.
-        pools: the sums go straight to an M-step, so those of a tied covariance may be pooled.
+        pools: the sums go straight to an M-step, so those of a tied covariance may be pooled,
+            and a regression's may be of its residuals.
         gaps: integrate NaN out, whether or not the model was built with `missing=True`.
     """
 

@@ -4,7 +4,7 @@ It makes extrapolation and gradient steps independent of the data's units.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from .constraints import LONGEST_LOG_STEP
 
 __all__ = [
     "Diagonal",
+    "Factored",
     "Information",
     "Joint",
     "OfDirichlet",
@@ -167,12 +168,18 @@ class OfDirichlet:
         return _shortened(step, step.abs().amax(-1, True), LONGEST_LOG_STEP)
 
 
+def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+    if matrix.ndim > 2 and matrix.shape[:-2] != vector.shape[:-1]:  # it is shared
+        return torch.einsum("...pq,...q->...p", matrix, vector)
+    return (vector.unsqueeze(-2) @ matrix.mT).squeeze(-2)
+
+
 @dataclass(slots=True, eq=False)
 class Joint:
     """Information between several slots: `scale` times `matrix`, `(*units, P, P)`.
 
     Each slot's raw values, reshaped to `(*units, width)`, are its part of the P. A unit's step
-    is shortened to `longest` in the norm of `gauge`, or in its largest entry without one.
+    is shortened to `longest` in its largest entry.
     """
 
     widths: dict[Any, int]
@@ -180,38 +187,61 @@ class Joint:
     matrix: Tensor
     scale: Tensor
     longest: float
-    gauge: Tensor | None = None
 
     def apply(self, parts: dict[Any, Tensor], inverse: bool) -> dict[Any, Tensor]:
         """`step` if `inverse`, else `times`, with the slots that are not in `parts` held."""
         slots = [slot for slot in self.widths if slot in parts]
         vector = torch.cat([parts[slot].reshape(*self.units, -1) for slot in slots], -1)
-
-        def block(matrix: Tensor) -> Tensor:
-            for axis in (-1, -2) if len(slots) < len(self.widths) else ():
-                pieces = zip(self.widths, matrix.split(list(self.widths.values()), axis))
-                matrix = torch.cat([piece for slot, piece in pieces if slot in parts], axis)
-            return matrix
-
-        def times(matrix: Tensor, vector: Tensor) -> Tensor:
-            if matrix.ndim > 2 and matrix.shape[:-2] != vector.shape[:-1]:  # it is shared
-                return torch.einsum("...pq,...q->...p", matrix, vector)
-            return (vector.unsqueeze(-2) @ matrix.mT).squeeze(-2)
-
-        matrix = block(self.matrix)
-        if inverse:
-            units = finite(matrix.diagonal(dim1=-2, dim2=-1).rsqrt())
-            unitless = matrix * units[..., None] * units[..., None, :]
-            unitless.diagonal(dim1=-2, dim2=-1).fill_(1 + 1e-12)
-            step = times(torch.linalg.inv_ex(unitless)[0], vector * units) * units / self.scale
-            length = step.abs().amax(-1, True)
-            if self.gauge is not None:
-                length = (step * times(block(self.gauge), step)).sum(-1, True).abs().sqrt()
-            result = _shortened(step, length, self.longest)
-        else:
-            result = times(matrix, vector) * self.scale
+        own = self if len(slots) == len(self.widths) else self.restricted(slots)
+        result = own.step(vector) if inverse else own.times(vector)
         pieces = result.split([self.widths[slot] for slot in slots], -1)
         return {slot: piece.reshape(parts[slot].shape) for slot, piece in zip(slots, pieces)}
+
+    def _select(self, matrix: Tensor, slots: list[Any], axis: int) -> Tensor:
+        pieces = zip(self.widths, matrix.split(list(self.widths.values()), axis))
+        return torch.cat([piece for slot, piece in pieces if slot in slots], axis)
+
+    def restricted(self, slots: list[Any]) -> "Joint":
+        return replace(self, matrix=self._select(self._select(self.matrix, slots, -1), slots, -2))
+
+    def times(self, step: Tensor) -> Tensor:
+        return _times(self.matrix, step) * self.scale
+
+    def step(self, gradient: Tensor) -> Tensor:
+        units = finite(self.matrix.diagonal(dim1=-2, dim2=-1).rsqrt())
+        unitless = self.matrix * units[..., None] * units[..., None, :]
+        unitless.diagonal(dim1=-2, dim2=-1).fill_(1 + 1e-12)
+        step = _times(torch.linalg.inv_ex(unitless)[0], gradient * units) * units / self.scale
+        return _shortened(step, step.abs().amax(-1, True), self.longest)
+
+
+@dataclass(slots=True, eq=False)
+class Factored(Joint):
+    """`scale` times Rᵀ R, where `matrix` is the upper triangular R.
+
+    A unit's step is shortened until its product with `gauge` has the length `longest`.
+    """
+
+    gauge: Tensor
+
+    def restricted(self, slots: list[Any]) -> Joint:
+        root = torch.linalg.qr(self._select(self.matrix, slots, -1), "r").R
+        return replace(self, matrix=root, gauge=self._select(self.gauge, slots, -1))
+
+    def times(self, step: Tensor) -> Tensor:
+        return _times(self.matrix.mT, _times(self.matrix, step)) * self.scale
+
+    def step(self, gradient: Tensor) -> Tensor:
+        # Units that share one root are the columns of one solve.
+        shared = self.matrix.ndim > 2 and self.matrix.shape[-3] < gradient.shape[-2]
+        root = self.matrix.squeeze(-3) if shared else self.matrix
+        columns = gradient.mT if shared else gradient.unsqueeze(-1)
+        half = torch.linalg.solve_triangular(root.mT, columns, upper=False)
+        step = torch.linalg.solve_triangular(root, half, upper=True)
+        step = (step.mT if shared else step.squeeze(-1)) / self.scale
+        if self.longest == torch.inf:
+            return step
+        return _shortened(step, _times(self.gauge, step).norm(dim=-1, keepdim=True), self.longest)
 
 
 def _mapped(inverse: bool) -> Callable[[dict[Any, Any], dict[Any, Tensor]], list[Tensor]]:

@@ -13,15 +13,18 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..kernels import times_rows
-from ..numerics import finite
 from .constraints import Constraint, Simplex
-from .information import Diagonal, Joint, probe
+from .gauss_newton import information_of
+from .module_start import start_module
 from .slot import Placement, Slot
 
 __all__ = ["Predictor", "Weight", "output_size"]
 
-# Beyond this many numbers, a linear map's outputs share one Gram matrix.
-_GRAM_NUMBERS = 1 << 17
+# A module with more weights starts as it is, since a copy of them would be large.
+_MOST_RESTARTED = 1 << 20
+_MOST_WIDENED = 1 << 12
+# With one linear layer, or this many weights at most, a module is taken to have no hidden units.
+_FEW_WEIGHTS = 16
 
 
 def _takes_input(module: nn.Module) -> bool:
@@ -38,22 +41,42 @@ def output_size(module: nn.Module) -> int | None:
     return getattr(module, "out_features", getattr(module, "embedding_dim", None))
 
 
+class StackedLinear(nn.Linear):
+    """The copies of a linear layer in one call, `(*batch, n, out_features)`.
+
+    Hooks, parametrizations and adapters that are added later thus act on them all.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = input @ self.weight.mT
+        return output if self.bias is None else output + self.bias.unsqueeze(-2)
+
+
+def _is_bare(module: nn.Module) -> bool:
+    """Whether reading a linear layer's weights gives what calling it would."""
+    if type(module) not in (nn.Linear, StackedLinear) or "forward" in module.__dict__:
+        return False
+    hooked = module._forward_hooks or module._forward_pre_hooks
+    hooked = hooked or module._backward_hooks or module._backward_pre_hooks
+    return not hooked and "weight" in module._parameters and "bias" in module._parameters
+
+
 class Weight(Slot):
     """A handle on one Parameter of a user's module, which stays that module's own.
 
     In a batch of models the Parameter gains the batch axes in front.
     """
 
-    def __init__(self, module: nn.Module, name: str, linear: bool, n_redundant: int) -> None:
+    def __init__(self, module: nn.Module, name: str, restarts: bool, n_redundant: int) -> None:
         nn.Module.__init__(self)
         parameter = module.get_parameter(name)
         every = module.named_parameters(remove_duplicate=False)
         # In a tuple, so that the module is registered once, by its Predictor.
         self._home = module, [path for path, other in every if other is parameter]
         self.constraint, self.event_shape, self.edge = Constraint(), parameter.shape, None
-        self.linear, self.n_redundant, self.tied = linear, n_redundant, False
+        self.n_redundant, self.tied = n_redundant, False
         self._given, self._follows_data = True, False
-        self._start = self.read().detach().cpu() if linear else None
+        self._start = self.read().detach().cpu() if restarts else None
 
     @property
     def raw(self) -> nn.Parameter:  # type: ignore[override]
@@ -66,22 +89,22 @@ class Weight(Slot):
             owner, _, name = path.rpartition(".")
             setattr(module.get_submodule(owner), name, parameter)
 
-    def place(self, dtype: torch.dtype, device: torch.device, chosen: bool = False) -> None:
+    def place(
+        self, dtype: torch.dtype, device: torch.device, chosen: bool = False, named: bool = False
+    ) -> None:
+        self.dtype_is_named |= named
         self._home[0].to(device, dtype)
 
     def n_free(self) -> int:
         return 0 if self.frozen else self.raw.numel() - self.batch_shape.numel() * self.n_redundant
 
+    def leads_to(self, module: nn.Module, name: str) -> bool:
+        return self._home[0] is module and self._home[1][0] == name
+
     @property
     def is_doubtful(self) -> bool:
-        """Whether it is a linear map as it was given, which may or may not have been trained."""
+        """Whether it is as it was given, which may or may not have been trained."""
         return self._given and not self.frozen and self.untouched
-
-    def doubt(self, doubted: bool) -> None:
-        """Let the start replace the values of a linear map that has not been trained here."""
-        if self.linear:
-            self._given = not doubted
-            self.remember(self.read().detach().cpu())
 
 
 class Predictor(nn.Module):
@@ -89,11 +112,10 @@ class Predictor(nn.Module):
 
     Attributes:
         keyword: what the module returns: the value, or if `returns_raw` its raw form.
-        linear: whether the raw form is an affine map of the covariates.
-        exact: whether that map is taken in float64, as unscaled covariates need.
+        exact: whether a linear layer's map is taken in float64, as unscaled covariates need.
     """
 
-    exact = True
+    exact, _is_repeated = True, False
 
     def __init__(
         self,
@@ -116,20 +138,101 @@ class Predictor(nn.Module):
         )
         self.returns_raw = returns_raw or type(constraint) is Constraint
         self.conditional = _takes_input(module)
-        self.linear = type(module) is nn.Linear and self.returns_raw
-        self.linear &= output_size(module) == self.event_shape.numel()
         self.looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
+        if isinstance(constraint, Simplex) and output_size(module) == 1:
+            self._check_width(1, "1 number for each row")
         # A shift of all of a softmax's logits changes nothing.
         shifts = self.linear and isinstance(constraint, Simplex)
-        self.weights = {
-            name: Weight(module, name, self.linear, shifts * value.numel() // event_shape[-1])
+        self._weights = {
+            name: Weight(module, name, self._restarts, shifts * value.numel() // event_shape[-1])
             for name, value in module.named_parameters()
         }
+        for weight in self._weights.values():
+            weight.dtype_is_named = placement.named
         for size in reversed(batch_shape):
             self.insert_axis(0, size, self.batch_shape, size > 1, None)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "weights" in state:  # as 0.2.4 pickled it
+            state["_weights"] = weights = state.pop("weights")
+            state["_is_repeated"] = bool(next(iter(weights.values())).batch_shape)
+            if state.pop("linear") and state["_is_repeated"]:
+                state["_modules"]["module"].__class__ = StackedLinear
+        super().__setstate__(state)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Predictor:
+        for weight in self._weights.values():  # the user has called .to(), .float() or the like
+            weight.dtype_is_named = True
+        return super()._apply(*args, **kwargs)
+
+    @property
+    def linear(self) -> bool:
+        """Whether the raw form is a plain linear layer's map, which need not be called."""
+        module = self.module
+        plain = self.returns_raw and _is_bare(module)
+        return plain and module.out_features == self.event_shape.numel()
+
+    @property
+    def _size(self) -> int:
+        return sum(parameter.numel() for parameter in self.module.parameters())
+
+    @property
+    def _restarts(self) -> bool:
+        """Whether a start may set its weights from the data."""
+        return self.linear or (self.conditional and self._size <= _MOST_RESTARTED)
+
+    @property
+    def can_widen(self) -> bool:
+        """Whether a fit in float64 would cost little more."""
+        return self.exact and (self.linear or self._size <= _MOST_WIDENED)
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether it has no hidden units, as in a generalised linear model."""
+        if sum(weight.event_shape.numel() for weight in self.weights.values()) <= _FEW_WEIGHTS:
+            return sum(isinstance(layer, nn.Linear) for layer in self.module.modules()) < 2
+        return len({name.rpartition(".")[0] for name in self.weights}) == 1
+
+    @property
+    def longest_step(self) -> float:
+        """How far a step may move the outputs, as a root mean square."""
+        return 2 * self.constraint.longest_step
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.module.parameters()).dtype
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        """The module's Parameters now: a user may wrap or reparametrize it at any time."""
+        module, known = self.module, self._weights
+        if _is_bare(module) and "weight" in known and known["weight"].leads_to(module, "weight"):
+            return known
+        names = [name for name, _ in module.named_parameters()]
+        if len(names) != len(known) or not all(
+            name in known and known[name].leads_to(module, name) for name in names
+        ):
+            if self._is_repeated and self._stack() is None:
+                raise ValueError(
+                    f"The module for {self.keyword} got other Parameters after it was repeated "
+                    "for each component. Wrap or reparametrize it before you build the mixture."
+                )
+            self._weights = {name: Weight(module, name, False, 0) for name in names}
+        return self._weights
+
+    def weights_of(self, layer: nn.Module) -> dict[str, Weight]:
+        """A layer's own `weight` and `bias`, as far as they are Parameters."""
+        handles = {id(weight.raw): weight for weight in self.weights.values()}
+        own = {name: id(layer._parameters.get(name)) for name in ("weight", "bias")}
+        return {name: handles[key] for name, key in own.items() if key in handles}
+
+    def _stack(self) -> StackedLinear | None:
+        return next((one for one in self.module.modules() if isinstance(one, StackedLinear)), None)
+
     @property
     def batch_shape(self) -> torch.Size:
+        if not self.linear and (stack := self._stack()) is not None:
+            return stack.weight.shape[:-2]
         return next(iter(self.weights.values())).batch_shape
 
     def inputs(self, given: Tensor, dtype: torch.dtype) -> Tensor:
@@ -164,25 +267,38 @@ class Predictor(nn.Module):
         """The raw values, `(*batch, n, *event)`; n is 1 with no covariates."""
         if self.linear:
             return self.outputs(given).type(precision).mT.unflatten(-1, self.event_shape)
-        batch, dtype = self.batch_shape, next(self.module.parameters()).dtype
-        arguments = (self.inputs(given, dtype),) if self.conditional and given is not None else ()
-        if batch:
-            stacks = [w.raw.flatten(0, len(batch) - 1).unbind() for w in self.weights.values()]
-            copies = (dict(zip(self.weights, values)) for values in zip(*stacks))
+        batch = self.batch_shape if self._is_repeated else torch.Size()
+        takes_rows = self.conditional and given is not None
+        arguments = (self.inputs(given, self.dtype),) if takes_rows else ()  # type: ignore[arg-type]
+        if batch and self._stack() is None:
+            weights = self.weights
+            stacks = [w.raw.flatten(0, len(batch) - 1).unbind() for w in weights.values()]
+            copies = (dict(zip(weights, values)) for values in zip(*stacks))
             output = torch.stack([functional_call(self.module, one, arguments) for one in copies])
         else:
             output = self.module(*arguments)
         n, size = len(arguments[0]) if arguments else 1, self.event_shape.numel()
-        if output.numel() not in (batch.numel() * n * size, batch.numel() * n):
-            raise ValueError(
-                f"The module for {self.keyword} returned {tuple(output.shape[bool(batch) :])} "
-                f"for {n} row(s), but each needs {size} number(s). Set n_features to match it."
-            )
+        shown = f"{tuple(output.shape[-2:] if batch else output.shape)} for {n} row(s)"
+        self._check_width(output.numel() / (batch.numel() * n) if n else size, shown)
         output = (
             output.type(precision).reshape(*batch, n, -1 if n else size).expand(*batch, n, size)
         )
         output = output.unflatten(-1, self.event_shape)
         return output if self.returns_raw else self.constraint.to_raw(output)
+
+    def _check_width(self, width: float, shown: str) -> None:
+        """One number may stand for all columns, but not for all of a softmax's logits."""
+        size = self.event_shape.numel()
+        if isinstance(self.constraint, Simplex) and width != size:
+            raise ValueError(
+                f"The module for {self.keyword} returns {shown}, but each row needs {size}: one "
+                f"for each of the {self.event_shape[-1]} choices, as in nn.Linear(..., {size})."
+            )
+        if width not in (1, size):
+            raise ValueError(
+                f"The module for {self.keyword} returned {shown}, but each needs {size} "
+                "number(s). Set n_features to match it."
+            )
 
     def insert_axis(
         self,
@@ -194,8 +310,16 @@ class Predictor(nn.Module):
     ) -> None:
         """As `Slot.insert_axis`. Fresh copies are drawn by the layers' own `reset_parameters`."""
         shape = (*batch_shape[:position], size, *batch_shape[position:])
+        if not self.can_repeat:
+            raise ValueError(
+                f"The module for {self.keyword} was reparametrized after it was repeated for each "
+                "component, so it cannot be repeated again, as restarts and the bootstrap need."
+            )
         free = {name: weight for name, weight in self.weights.items() if not weight.frozen}
         doubted = [weight for weight in free.values() if afresh or weight.is_placeholder]
+        restarts, self._is_repeated = self._restarts, True
+        if self.linear:
+            self.module.__class__ = StackedLinear
         for weight in self.weights.values():
             weight.rearrange(
                 lambda t: (
@@ -204,8 +328,13 @@ class Predictor(nn.Module):
             )
         if afresh:
             self._redraw(free, generator)
-        for weight in doubted:
-            weight.doubt(True)
+        for weight in doubted if restarts else ():
+            weight.forget()
+
+    @property
+    def can_repeat(self) -> bool:
+        batch = self.batch_shape
+        return all(weight.batch_shape == batch for weight in self.weights.values())
 
     @torch.no_grad()
     def _redraw(self, weights: dict[str, Weight], generator: torch.Generator | None) -> None:
@@ -226,60 +355,19 @@ class Predictor(nn.Module):
                 for name, weight in weights.items():
                     weight.raw.view(-1, *weight.event_shape)[index].copy_(values[name])
 
-    def start_at(self, raw: Tensor, requested: Container[Slot]) -> None:
-        """Make a linear module constant, at raw values `(*batch, *event)`."""
-        for name, weight in self.weights.items():
-            if weight in requested:
+    def start_at(self, raw: Tensor, requested: Container[Slot], given: Any) -> None:
+        """Make the module constant on the rows `given`, at raw values `(*batch, *event)`."""
+        wanted = {name: weight for name, weight in self.weights.items() if weight in requested}
+        if self.linear:
+            for name, weight in wanted.items():
                 shape = weight.raw.shape
                 weight.write(raw.reshape(shape) if name == "bias" else raw.new_zeros(shape))
+        elif wanted and self.conditional:
+            with torch.inference_mode(False), torch.no_grad():
+                start_module(self, given.clone(), raw, list(wanted.values()))
 
     def information(
         self, given: Tensor | None, curvature: Tensor, memo: dict[Any, Any]
     ) -> dict[Slot, Any]:
         """Gauss-Newton, from the information in each row's raw values, `(*batch, n, *event)`."""
-        curvature = curvature.flatten(-len(self.event_shape))
-        if self.linear:
-            if self not in memo:
-                memo[self] = self._design(given)
-            joint = self._of_affine(curvature.mT, *memo[self])
-            return dict.fromkeys(self.weights.values(), joint)
-        if self not in memo:
-            free = [weight for weight in self.weights.values() if not weight.frozen]
-            with torch.enable_grad():
-                outputs = self(given).flatten(-len(self.event_shape))
-            curvature = curvature if self.conditional else curvature.sum(-2, keepdim=True)
-            squares = probe(outputs, curvature, [weight.raw for weight in free]) if free else []
-            # Units that no row activates yet must not leap.
-            memo[self] = {
-                weight: Diagonal(square + 0.01 * self._typical(square, weight), 1.0)
-                for weight, square in zip(free, squares)
-            }
-        return memo[self]
-
-    @staticmethod
-    def _typical(square: Tensor, weight: Weight) -> Tensor:
-        typical = square.reshape(*weight.batch_shape, -1).median(-1).values
-        return typical.view(typical.shape + (1,) * len(weight.event_shape))
-
-    def _design(self, given: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The covariates with any column of ones, their mean products, and a ridge."""
-        design = torch.constant_pad_nd(
-            self.inputs(given, torch.float64), (0, len(self.weights) - 1), 1.0
-        )
-        gauge = design.T @ design / len(design)
-        # A covariate that is 0 throughout the sample is taken to be a rare indicator.
-        rare = (gauge.diagonal() == 0).diag() / len(design)
-        return design, gauge + rare, 1e-8 * gauge + rare
-
-    def _of_affine(self, weights: Tensor, design: Tensor, gauge: Tensor, ridge: Tensor) -> Joint:
-        """`weights` is `(*batch, U, n)`."""
-        total, p = weights.sum(-1, keepdim=True), design.shape[1]
-        shares = finite(weights / total)
-        if weights.shape[-2] * p * p > _GRAM_NUMBERS:
-            shares = shares.mean(-2, keepdim=True)
-        parts = shares.flatten(0, -2).split(max(1, (1 << 20) // design.numel()))
-        matrix = torch.cat([(design.T * part[:, None]) @ design for part in parts])
-        matrix = matrix.view(*shares.shape[:-1], p, p) + ridge
-        widths = dict(zip(self.weights.values(), (self.module.in_features, 1)))
-        longest = 2 * self.constraint.longest_step
-        return Joint(widths, total.shape[:-1], matrix, total.clamp_min(1e-300), longest, gauge)
+        return information_of(self, given, curvature.flatten(-len(self.event_shape)), memo)

@@ -18,7 +18,7 @@ __all__ = ["Device", "Placement", "Slot", "as_value"]
 
 Device = torch.device | str | int | None
 
-# The finite raw value that lies under an edge, and takes over if the edge is released.
+# The finite raw value that lies under an edge.
 _UNDER_EDGE = 20.0
 
 
@@ -40,16 +40,20 @@ def as_value(value: Any, name: str) -> Tensor | None:
 
 
 class Placement(NamedTuple):
-    """Where parameters live, and whether the user chose it."""
+    """Where parameters live, whether the user chose it, and whether they named that dtype.
+
+    A user's module chooses its own dtype without naming it.
+    """
 
     dtype: torch.dtype
     device: torch.device
     chosen: bool
+    named: bool = False
 
     @staticmethod
     def of(dtype: torch.dtype | None, device: Device, *values: Any) -> Placement:
         """The user's choice, or else that of the given tensors and arrays, or torch's default."""
-        chosen = dtype is not None or device is not None
+        chosen, named = dtype is not None or device is not None, dtype is not None
         if dtype is None:
             wide = any(str(getattr(value, "dtype", "")).endswith("float64") for value in values)
             dtype = torch.float64 if wide else torch.get_default_dtype()
@@ -58,7 +62,7 @@ class Placement(NamedTuple):
         if device is None:
             devices = [value.device for value in values if isinstance(value, Tensor)]
             device = devices[0] if devices else torch.get_default_device()
-        return Placement(dtype, torch.device(device), chosen)
+        return Placement(dtype, torch.device(device), chosen, named)
 
 
 def _require_room(shape: tuple[int, ...]) -> None:
@@ -86,7 +90,7 @@ class Slot(nn.Module):
     """
 
     edge: Tensor | None
-    around, fixed = 0.0, False
+    around, fixed, dtype_is_named = 0.0, False, True
 
     def __init__(
         self,
@@ -104,7 +108,7 @@ class Slot(nn.Module):
         super().__init__()
         self.constraint, self.event_shape = constraint, torch.Size(event_shape)
         self.noise, self.around, self.fixed, self.tied = noise, around, fixed, tied
-        dtype, device, chosen = placement or Placement.of(None, None)
+        dtype, device, chosen, self.dtype_is_named = placement or Placement.of(None, None)
         self._given, self._follows_data = raw is not None, not chosen
         shape = self._shape(batch_shape)
         _require_room(shape)
@@ -182,11 +186,6 @@ class Slot(nn.Module):
         """`write` for a natural value."""
         self.write(self.constraint.to_raw(value), where)
 
-    def release_edges(self) -> None:
-        """Turn estimated zeros, which no update can leave, into small probabilities."""
-        if self.edge is not None:
-            self.edge.masked_fill_(self.edge.abs() == 1, 0)
-
     def n_free(self) -> int:
         """The degrees of freedom that a fit estimates."""
         if self.frozen:
@@ -215,23 +214,34 @@ class Slot(nn.Module):
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.raw.dtype, self.raw.device, not self.follows_data)
+        return Placement(
+            self.raw.dtype, self.raw.device, not self.follows_data, self.dtype_is_named
+        )
 
-    def place(self, dtype: torch.dtype, device: torch.device, chosen: bool = False) -> None:
+    def place(
+        self, dtype: torch.dtype, device: torch.device, chosen: bool = False, named: bool = False
+    ) -> None:
         """Move it, keeping the Parameter that optimizers hold and an untouched start exact."""
         start = self._start if self.untouched else None
         self._follows_data &= not chosen
+        self.dtype_is_named |= named
         with torch.inference_mode(False):
             super()._apply(lambda t: t.to(device, dtype if t.is_floating_point() else None))
         if start is not None:
             self.write(start.to(device))
+
+    def forget(self) -> None:
+        """Make the present values a placeholder, which a start may replace."""
+        self._given = False
+        self.remember(self.read().detach().cpu())
 
     def settle(self) -> None:
         """Mark the value as fitted."""
         self._start = None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Slot:
-        self._follows_data = False  # the user has called .to(), .double() or the like
+        # The user has called .to(), .double() or the like.
+        self._follows_data, self.dtype_is_named = False, True
         return super()._apply(*args, **kwargs)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:

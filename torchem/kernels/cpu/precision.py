@@ -29,8 +29,10 @@ def _unresolved(sums: Moments | Tempered) -> Tensor:
     moments = sums.moments if isinstance(sums, Tempered) else sums
     count, squares = moments.squares_count, moments.squares
     scatter = moments.scatter((moments.first / moments.count.unsqueeze(-1)).nan_to_num_(0.0))
-    # A column with no deviation at all is exact.
-    margin = (_RESOLUTION * squares + 1e-30 * count).where(squares != 0, -1.0)
+    # A column with no deviation at all is exact, unlike one whose squares have all underflowed.
+    deviates = moments.first != 0
+    deviates = (squares != 0) | (deviates.any(-2, keepdim=True) if moments.pooled else deviates)
+    margin = (_RESOLUTION * squares + 1e-30 * count).where(deviates, -1.0)
     if not moments.full:
         return ~(scatter > margin).all(-1)
     scatter.diagonal(dim1=-2, dim2=-1).sub_(margin)

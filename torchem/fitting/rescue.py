@@ -1,0 +1,138 @@
+"""Values from which no step can climb: estimated zeros, and starts that overflow."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from ..data import Dataset, Rows, Tally
+from ..kernels import Plan
+from ..model import Model
+from ..parameters import Slot, Weight
+from .options import Options
+from .problem import Problem, Step
+from .start import start
+
+__all__ = ["is_hopeless", "refuse_impossible_rows", "release_zeros", "rescue"]
+
+# What it costs to release one zero, in nats for all the data.
+_RELEASED = 1e-6
+# Where an entry's mean log-density is below this, gradients say little of the way to go.
+_CLIFF = -1000.0
+# Added to logarithms, and the powers of 16 by which a module's weights are divided.
+_SHIFTS, _SHRINKINGS = (2, 4, 8, 16, 32, 64), range(1, 9)
+
+
+def release_zeros(model: Model, n: float) -> None:
+    """Raise the probabilities and rates that a fit took to 0, or nearly, so that they can grow.
+
+    Data that agrees with them takes them back in one M-step. Given zeros stay.
+    """
+    for slot in model.find():
+        if slot.edge is not None and not slot.frozen and not slot.untouched:
+            raw = slot.read()
+            released = slot.constraint.softened(raw, _RELEASED / n)
+            unchanged = slot.constraint.softened(raw, 1e-300)
+            if ((released != unchanged) & (slot.edge.abs() != 2)).any():
+                slot.write(released)
+
+
+def _on_a_cliff(problem: Problem, objective: Tensor) -> Tensor:
+    return ~(objective > _CLIFF * problem.model.n_features * problem.count.clamp_min(1))
+
+
+def is_hopeless(problem: Problem, first: Step, max_iter: int) -> bool:
+    """Whether the start's likelihood overflows, or so nearly that a rough step would be lost."""
+    if not first.objective.isfinite().all():
+        return not problem.log_likelihood().isfinite().all()
+    climbs = max_iter and first.restart is not None and problem.information_is_rough
+    return bool(climbs and _on_a_cliff(problem, first.objective - problem.log_prior()).any())
+
+
+def _gentler(slots: list[Slot]) -> Iterator[dict[Slot, Tensor]]:
+    """Values that may not overflow: smaller weights, or another order of magnitude for a scale."""
+    weights = {slot: slot.read() for slot in slots if isinstance(slot, Weight)}
+    for power in _SHRINKINGS if weights else ():
+        yield {slot: raw / 16**power for slot, raw in weights.items()}
+    for slot in slots:
+        raw = slot.read()
+        if (logarithmic := slot.constraint.logarithmic(raw)).any():
+            yield from ({slot: raw + way * by * logarithmic} for by in _SHIFTS for way in (1, -1))
+
+
+def _adopt_where_better(problem: Problem, values: dict[Slot, Tensor], best: Tensor) -> Tensor:
+    """Give the values to each model whose log-likelihood they raise above `best`."""
+    before = {slot: slot.read() for slot in values}
+    for slot, raw in values.items():
+        slot.write(raw)
+    reached = problem.log_likelihood().nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    better = problem.per_model(reached) > problem.per_model(best)
+    for slot, raw in before.items():
+        new, old = (one.reshape(problem.size, -1) for one in (slot.read(), raw))
+        slot.write(new.where(better, old).view(raw.shape))
+    return problem.blend(better, reached, best)
+
+
+def rescue(model: Model, data: Dataset, options: Options) -> None:
+    """Replace hopeless values by a start from the data, or failing that by gentler ones."""
+    problem = Problem(model, data)
+    release_zeros(model, max(data.n, data.n_weighted))
+    best = problem.log_likelihood().nan_to_num(-torch.inf, -torch.inf, -torch.inf)
+    if not _on_a_cliff(problem, best).any():
+        return
+
+    def from_the_data() -> dict[Slot, Tensor]:
+        rival = copy.deepcopy(model)
+        for slot in Problem(rival, data).free:
+            slot.forget()
+        start(rival, data, replace(options, restarts=None), options.restarts != 1)
+        data.ranks.share(rival)
+        return {own: new.read() for own, new in zip(model.find(), rival.find()) if not own.frozen}
+
+    best = _adopt_where_better(problem, from_the_data(), best)
+    if problem.information_is_rough and _on_a_cliff(problem, best).any():
+        for values in _gentler(problem.free):
+            best = _adopt_where_better(problem, values, best)
+        _adopt_where_better(problem, from_the_data(), best)
+
+
+def _blame(model: Model, row: Rows) -> str:
+    """The first column that has probability 0 by itself, where the model can tell."""
+    row, d = row.but(plan=Plan("torch", gaps=True)), model.n_features
+    for columns in torch.arange(d, device=row.x.device).split(max(1, (1 << 20) // d)):
+        alone = row[torch.zeros_like(columns)]
+        alone.x = alone.x.where(
+            columns[:, None] == torch.arange(d, device=columns.device), torch.nan
+        )
+        impossible = model.per_row(model.log_density, alone).isneginf().reshape(-1, len(columns))
+        if len(found := columns[impossible.any(0)]):
+            return f", column {int(found[0])}"
+    return ""
+
+
+def _refuse_first_impossible(model: Model, data: Dataset) -> None:
+    before = Tally()
+    for rows in model.chunks(data):
+        if (bad := model.per_row(model.impossible, rows) & (rows.weights() > 0)).any():
+            row = int(bad.nonzero()[0])
+            place = before.name(row, rows.step).capitalize()
+            place += _blame(model, rows[row : row + 1]) if rows.groups is None else ""
+            raise ValueError(
+                f"{place}, in {rows.x[row, :8].tolist()}, has probability 0 under the model's "
+                "values. No fit moves a frozen value or a given zero: unfreeze it, or start from "
+                "values that support the row."
+            )
+        before.add(len(rows), rows.step)
+
+
+def refuse_impossible_rows(model: Model, data: Dataset) -> NoReturn:
+    with data.ranks.together():
+        _refuse_first_impossible(model, data)
+    if not model.prior_at(data.spread).isfinite().all():
+        raise ValueError(
+            "The start has probability 0 under the prior. Give values that it supports."
+        )
+    raise ValueError("The log-likelihood overflows at the start. Rescale the data or the weights.")

@@ -1,0 +1,257 @@
+"""The information in a module's weights: G = Σᵢ Jᵢᵀ cᵢ Jᵢ.
+
+Jᵢ is the Jacobian of row i's outputs by the weights, and cᵢ the information in those outputs. A
+small module gets all of G. A large one gets a block for each unit of a linear layer, and a
+diagonal elsewhere. Either way a step does not depend on the covariates' units or origins.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ..numerics import finite
+from .information import Diagonal, Factored, probe
+
+if TYPE_CHECKING:
+    from .predictor import Predictor, Weight
+
+__all__ = ["Linearized", "information_of", "layer_inputs", "orthonormalize"]
+
+# A small module has at most this many free weights, and numbers in its Jacobian.
+_SMALL_WEIGHTS, _JACOBIAN_NUMBERS = 256, 1 << 24
+# Beyond this many numbers, a linear map's outputs share one Gram matrix.
+_GRAM_NUMBERS = 1 << 17
+# A network's G is singular, so this fraction of its blocks is added (Levenberg-Marquardt).
+_DAMPING = 0.03
+# Hidden units are nearly collinear, so their inputs get this ridge, in standard deviations.
+_LAYER_RIDGE = 0.2
+# Wider layers get a diagonal, since their blocks would cost more than a pass.
+_WIDEST_LAYER = 2048
+
+
+def orthonormalize(design: Tensor, dtype: torch.dtype, ridge: Any = 0.0) -> tuple[Tensor, Tensor]:
+    """Q and an invertible triangular R with `design` = Q R, where Q's columns have mean square 1.
+
+    By QR, since a Gram matrix would square the condition number that a shifted column gives.
+    Columns count as collinear to the rounding of `dtype`, plus `ridge`.
+    """
+    n = design.shape[-2]
+    size = design.square().mean(-2).sqrt()
+    slack = size * (1e-10 if dtype == torch.float64 else 1e-5) + ridge
+    # A column that is 0 throughout the sample is taken to be a rare indicator.
+    slack = slack.where(slack > 0, n**-0.5)
+    root = torch.linalg.qr(torch.cat([design / n**0.5, slack.diag_embed()], -2), "r").R
+    return torch.linalg.solve_triangular(root, design, upper=True, left=False), root
+
+
+def _weighted_root(weights: Tensor, basis: Tensor, root: Tensor) -> Tensor:
+    """The triangular root of Rᵀ Qᵀ diag(weights) Q R, for weights `(*units, n)` that add to 1."""
+    p = basis.shape[-1]
+    if basis.ndim == 2:
+        parts = weights.reshape(-1, len(basis)).split(max(1, (1 << 20) // basis.numel()))
+        gram = torch.cat([(basis.T * part[:, None]) @ basis for part in parts])
+    else:
+        gram = (basis.mT * weights.unsqueeze(-2)) @ basis
+    gram = gram.view(*weights.shape[:-1], p, p)
+    gram.diagonal(dim1=-2, dim2=-1).add_(1e-8)
+    return torch.linalg.cholesky_ex(gram, upper=True).L @ root
+
+
+def _design(inputs: Tensor, layer: dict[str, Weight]) -> Tensor:
+    """A linear layer's inputs and column of ones, as far as their weights are free."""
+    columns = {"weight": inputs, "bias": torch.ones_like(inputs[..., :1])}
+    return torch.cat([columns[name] for name in layer], -1).double()
+
+
+def _widths(layer: dict[str, Weight]) -> dict[Any, int]:
+    return {weight: weight.event_shape[1:].numel() for weight in layer.values()}
+
+
+@contextmanager
+def layer_inputs(module: nn.Module, see: Callable[[nn.Linear, Tensor], None]) -> Iterator[None]:
+    """Call `see` with each plain linear layer and its inputs `(n, in_features)`, as they run."""
+
+    def hook(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        for first in inputs[:1]:
+            see(layer, first.reshape(-1, layer.in_features))
+
+    with ExitStack() as stack:
+        for layer in module.modules():
+            if type(layer) is nn.Linear:
+                stack.enter_context(layer.register_forward_pre_hook(hook))
+        yield
+
+
+class Linearized:
+    """A module's outputs `(*batch, n, U)` on some rows, and their derivatives by some weights.
+
+    Attributes:
+        inputs: what each linear layer saw, in each of its calls.
+    """
+
+    def __init__(self, predictor: Predictor, given: Tensor | None, weights: list[Weight]) -> None:
+        self.weights, self.inputs = weights, {}  # type: list[Weight], dict[nn.Module, list[Tensor]]
+        self.parameters: list[Tensor] = [weight.raw for weight in weights]
+
+        def keep(layer: nn.Module, inputs: Tensor) -> None:
+            self.inputs.setdefault(layer, []).append(inputs)
+
+        with torch.enable_grad(), layer_inputs(predictor.module, keep):
+            self.outputs = predictor(given).flatten(-len(predictor.event_shape))
+        self.widths: dict[Any, int] = {weight: weight.event_shape.numel() for weight in weights}
+
+    @property
+    def is_small(self) -> bool:
+        count, batch = sum(self.widths.values()), self.outputs.shape[:-2]
+        fits = count <= _SMALL_WEIGHTS and count * self.outputs.numel() <= _JACOBIAN_NUMBERS
+        return fits and all(weight.batch_shape == batch for weight in self.weights)
+
+    @torch.enable_grad()
+    def jacobian(self) -> tuple[Tensor, bool] | None:
+        """`(*batch, n U, P)`, and whether it is constant. None if the module has no such thing.
+
+        It differentiates a backward pass, so that the forward pass may be any code.
+        """
+        upstream = torch.zeros_like(self.outputs, requires_grad=True)
+        batch = self.outputs.shape[:-2]
+        try:
+            pulled = torch.autograd.grad(
+                self.outputs, self.parameters, upstream, create_graph=True, materialize_grads=True
+            )
+            flat = torch.cat([part.reshape(batch.numel(), -1) for part in pulled], 1).sum(0)
+            columns = torch.vmap(
+                lambda unit: torch.autograd.grad(flat, upstream, unit, retain_graph=True)[0],
+                out_dims=-1,
+                chunk_size=64,
+            )(torch.eye(len(flat), dtype=flat.dtype, device=flat.device))
+            bends = torch.autograd.grad(
+                flat.sum(), self.parameters, retain_graph=True, allow_unused=True
+            )
+        except RuntimeError:  # some layers, such as EmbeddingBag, have no second backward pass
+            return None
+        return finite(columns.flatten(-3, -2)), all(bend is None for bend in bends)
+
+
+def _positive(information: Tensor) -> Tensor:
+    """A weight with no information has no gradient either, so any number will do."""
+    return information.where(information > 0, 1.0)
+
+
+def _blocks(
+    predictor: Predictor, linearized: Linearized, diagonals: list[Tensor]
+) -> dict[Weight, Any]:
+    """From G's diagonal: each unit of a linear layer is a regression on the layer's inputs."""
+    squares = dict(zip(linearized.weights, diagonals))
+    result: dict[Weight, Any] = {}
+    for layer, calls in linearized.inputs.items():
+        own = {name: w for name, w in predictor.weights_of(layer).items() if w in squares}
+        batch = linearized.outputs.shape[:-2]
+        if not own or layer.in_features > _WIDEST_LAYER or len(calls) % batch.numel():
+            continue
+        design = _design(finite(torch.cat(calls).detach()).view(*batch, -1, layer.in_features), own)
+        variances = design.var(-2, correction=0)
+        if calls[0].requires_grad:  # hidden units share a scale, and a nearly dead one may wake
+            variances = variances + variances.mean(-1, keepdim=True)
+        root = orthonormalize(design, calls[0].dtype, _LAYER_RIDGE * variances.sqrt())[1]
+        root = root.unsqueeze(-3)
+        units = torch.Size((*batch, layer.out_features))
+        diagonal = torch.cat([squares[w].reshape(*units, -1) for w in own.values()], -1)
+        scale = (diagonal / root.square().sum(-2)).mean(-1, keepdim=True)
+        # A unit that few rows activate must not leap.
+        scale = _positive((scale + scale.mean(-2, keepdim=True)) / 2)
+        block = Factored(_widths(own), units, root, scale, torch.inf, root)
+        result |= dict.fromkeys(own.values(), block)
+    for weight, square in squares.items():
+        if weight not in result:
+            typical = square.reshape(*weight.batch_shape, -1).median(-1).values
+            typical = typical.view(typical.shape + (1,) * len(weight.event_shape))
+            result[weight] = Diagonal(_positive(square + 0.01 * typical))
+    return result
+
+
+def _damping_root(blocks: dict[Weight, Any], widths: dict[Any, int], batch: torch.Size) -> Tensor:
+    """A matrix B, `(*batch, P, P)`, for which Bᵀ B has the blocks on its diagonal."""
+    count = sum(widths.values())
+    identity = torch.eye(count, dtype=torch.float64, device=next(iter(widths)).raw.device)
+    # Row j of each weight's part is the j-th coordinate vector.
+    parts = {
+        weight: part.reshape(count, *(1,) * len(batch), *weight.event_shape)
+        for weight, part in zip(widths, identity.split(list(widths.values()), 1))
+    }
+    rows = []
+    for block in {id(block): (weight, block) for weight, block in blocks.items()}.values():
+        weight, own = block
+        if isinstance(own, Diagonal):
+            rows.append(parts[weight] * own.information.sqrt())
+        else:
+            vector = torch.cat(
+                [
+                    parts[w].reshape(count, *(1,) * len(batch), own.units[-1], -1)
+                    for w in own.widths
+                ],
+                -1,
+            )
+            rows.append((own.matrix @ vector.unsqueeze(-1))[..., 0] * own.scale.sqrt())
+    return torch.cat([part.reshape(count, *batch, -1) for part in rows], -1).movedim(0, -1)
+
+
+def _of_linear(predictor: Predictor, given: Any, curvature: Tensor, memo: dict[Any, Any]) -> Any:
+    free = {name: weight for name, weight in predictor.weights.items() if not weight.frozen}
+    if predictor not in memo:
+        design = _design(predictor.inputs(given, torch.float64), free)
+        memo[predictor] = orthonormalize(design, predictor.dtype)
+    (basis, root), total = memo[predictor], curvature.sum(-2).unsqueeze(-1)
+    weights = finite(curvature.mT / total)
+    if weights.shape[-2] * root.numel() > _GRAM_NUMBERS:
+        weights = weights.mean(-2, keepdim=True)
+    matrix, scale = _weighted_root(weights, basis, root), total.clamp_min(1e-300)
+    return Factored(_widths(free), total.shape[:-1], matrix, scale, predictor.longest_step, root)
+
+
+def information_of(
+    predictor: Predictor, given: Tensor | None, curvature: Tensor, memo: dict[Any, Any]
+) -> dict[Any, Any]:
+    """Of each free weight, from the information in each row's outputs, `(*batch, n, U)`.
+
+    `memo` keeps what is slow to measure.
+    """
+    if not (free := [weight for weight in predictor.weights.values() if not weight.frozen]):
+        return {}
+    if predictor.linear:
+        return dict.fromkeys(free, _of_linear(predictor, given, curvature, memo))
+    curvature = curvature if predictor.conditional else curvature.sum(-2, keepdim=True)
+    if isinstance(known := memo.get(predictor), dict):
+        return known
+    batch, widths = curvature.shape[:-2], {w: w.event_shape.numel() for w in free}
+    total = curvature.sum((-2, -1)).unsqueeze(-1).clamp_min(1e-300)
+    weights = curvature.flatten(-2) / total
+
+    def whole(matrix: Tensor, gauge: Tensor) -> dict[Any, Any]:
+        block = Factored(widths, batch, matrix, total, predictor.longest_step, gauge)
+        return dict.fromkeys(free, block)
+
+    if known is None:
+        linearized = Linearized(predictor, given, free)
+        if not (found := linearized.is_small and linearized.jacobian()):
+            diagonals = probe(linearized.outputs, curvature, linearized.parameters)
+            return memo.setdefault(predictor, _blocks(predictor, linearized, diagonals))
+        jacobian, constant = found
+        if not constant and not predictor.is_shallow:
+            weighted = jacobian * weights.sqrt().unsqueeze(-1)
+            squares = weighted.square().sum(-2).split(list(widths.values()), -1)
+            diagonals = [square.reshape(w.raw.shape) for square, w in zip(squares, free)]
+            damping = _damping_root(_blocks(predictor, linearized, diagonals), widths, batch)
+            matrix = torch.linalg.qr(torch.cat([weighted, damping * _DAMPING**0.5], -2), "r").R
+            return memo.setdefault(
+                predictor,
+                dict.fromkeys(free, Factored(widths, batch, matrix, total, torch.inf, matrix)),
+            )
+        known = orthonormalize(jacobian, predictor.dtype)
+        if constant:
+            memo[predictor] = known
+    return whole(_weighted_root(weights, *known), known[1])

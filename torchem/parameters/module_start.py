@@ -1,0 +1,122 @@
+"""A start for a module's weights that is safe whatever the units of its covariates."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ..numerics import finite
+from .gauss_newton import Linearized, layer_inputs, orthonormalize
+from .information import probe
+
+if TYPE_CHECKING:
+    from .predictor import Predictor, Weight
+
+__all__ = ["is_untrained", "start_module"]
+
+# Linear layers, with those of their weights that a start may set.
+Layers = dict[nn.Module, dict[str, "Weight"]]
+
+_GAUSS_NEWTON_STEPS = 8
+# On standardised covariates, torch's own draws leave the hidden units nearly linear and alike.
+_GAIN = 3.0
+
+
+def is_untrained(layer: nn.Module) -> bool:
+    """Whether a linear layer still lies within ±1/√in_features, where torch draws a new one."""
+    if not isinstance(layer, nn.Linear):
+        return False
+    bound = 1.001 * layer.weight.shape[-1] ** -0.5
+    return all(bool((p.abs() <= bound).all()) for p in layer.parameters(recurse=False))
+
+
+def _standardize(predictor: Predictor, given: Tensor, layers: Layers) -> None:
+    """Fold the covariates' means and scales into those of the layers that read them."""
+    seen: dict[nn.Module, Tensor] = {}
+
+    def keep(layer: nn.Module, inputs: Tensor) -> None:
+        if not inputs.requires_grad and "weight" in layers.get(layer, ()):
+            seen.setdefault(layer, inputs.double())
+
+    with torch.enable_grad(), layer_inputs(predictor.module, keep):
+        predictor(given)
+    for layer, inputs in seen.items():
+        weight, bias = layers[layer]["weight"], layers[layer].get("bias")
+        mean = inputs.mean(0) * (bias is not None)
+        scale = (inputs - mean).square().mean(0).sqrt()
+        constant = scale <= torch.finfo(predictor.dtype).eps * mean.abs()
+        weight.write(_GAIN * weight.read() / scale.where(~constant, mean.abs().clamp_min(1.0)))
+        if bias is not None:
+            bias.write(_GAIN * bias.read() - weight.read() @ mean)
+
+
+def _direct(predictor: Predictor, given: Tensor, weights: list[Weight]) -> list[Weight]:
+    """The weights that move the outputs even while all are 0, as a last layer's bias does."""
+    before = [weight.read() for weight in weights]
+    for weight, value in zip(weights, before):
+        weight.write(torch.zeros_like(value))
+    at_zero = Linearized(predictor, given, weights)
+    squares = probe(at_zero.outputs, torch.ones_like(at_zero.outputs), at_zero.parameters)
+    for weight, value in zip(weights, before):
+        weight.write(value)
+    if not at_zero.outputs.isfinite().all():
+        return []
+    return [weight for weight, square in zip(weights, squares) if finite(square).any()]
+
+
+def _approach(predictor: Predictor, given: Tensor, target: Tensor, weights: list[Weight]) -> None:
+    """Least squares of the outputs on the target, by Gauss-Newton steps that are kept if good."""
+    best, kept = torch.full_like(target[..., 0, 0], torch.inf), [w.read() for w in weights]
+    points, length, exact = kept, torch.ones_like(best), False
+    for _ in range(_GAUSS_NEWTON_STEPS):
+        linearized = Linearized(predictor, given, weights)
+        residuals = (target - linearized.outputs.detach()).flatten(-2).unsqueeze(-1)
+        better = (error := residuals.square().mean((-2, -1))) < best
+        best, length = error.where(better, best), torch.where(better, 1.0, length / 4)
+
+        def each(values: Tensor, like: Tensor) -> Tensor:
+            return values.view(values.shape + (1,) * (like.ndim - values.ndim))
+
+        kept = [new.where(each(better, new), old) for new, old in zip(points, kept)]
+        if exact or best.max() < 1e-4 or not (found := linearized.jacobian()):
+            break
+        (basis, root), exact = orthonormalize(found[0], predictor.dtype), found[1]
+        step = torch.linalg.solve_triangular(root, basis.mT @ finite(residuals), upper=True)
+        steps = (step[..., 0] / residuals.shape[-2]).split(list(linearized.widths.values()), -1)
+        points = [
+            (new + step.reshape(new.shape)).where(each(better, new), old.lerp(new, 0.25))
+            for new, old, step in zip(points, kept, steps)
+        ]
+        for weight, point in zip(weights, points):
+            weight.write(point)
+    for weight, value in zip(weights, kept):
+        weight.write(value)
+
+
+def start_module(predictor: Predictor, given: Tensor, raw: Tensor, weights: list[Weight]) -> None:
+    """Make a module about constant on the rows `given`, at raw values `(*batch, *event)`.
+
+    If its outputs are affine in its weights, any of `weights` may change. Otherwise only those of
+    untrained linear layers do: a hidden one is scaled to its inputs, and a last one starts flat.
+    """
+    layers: Layers = {
+        layer: {name: w for name, w in predictor.weights_of(layer).items() if w in weights}
+        for layer in predictor.module.modules()
+        if is_untrained(layer)
+    }
+    linearized = Linearized(predictor, given, weights)
+    if not ((found := linearized.is_small and linearized.jacobian()) and found[1]):
+        weights = [weight for own in layers.values() for weight in own.values()]
+    if not weights:
+        return
+    direct = _direct(predictor, given, weights)
+    last = [own for own in layers.values() if any(weight in direct for weight in own.values())]
+    _standardize(predictor, given, {k: own for k, own in layers.items() if own not in last})
+    for weight in {*direct, *(weight for own in last for weight in own.values())}:
+        weight.write(torch.zeros_like(weight.raw))
+    if direct and not Linearized(predictor, given, direct).is_small:
+        direct = [weight for weight in direct if len(weight.event_shape) == 1]
+    if direct and Linearized(predictor, given, direct).is_small:
+        _approach(predictor, given, raw.reshape(*predictor.batch_shape, 1, -1).double(), direct)
