@@ -6,7 +6,6 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from hmmlearn import hmm as hmmlearn
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -163,6 +162,7 @@ def test_minibatch_steps_approach_the_fit(it):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_equal_to_hmmlearn_on_long_sequences(dtype, two_threads):
+    hmmlearn = pytest.importorskip("hmmlearn.hmm")
     model = Chained("gmm-diag").nearby()
     x = model.sample(120_000)
     peer = hmmlearn.GaussianHMM(3, "diag", covars_prior=0, n_iter=3, tol=-np.inf, init_params="")

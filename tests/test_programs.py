@@ -1,11 +1,13 @@
 """The example, the scripts and every Python snippet in the docs run."""
 
+import os
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import gpu_check
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -61,12 +63,47 @@ def test_the_asymptotics_example(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "figure.png").stat().st_size > 10_000
 
 
-def test_gpu_check_dry_run():
+def test_gpu_check_dry_run(tmp_path, monkeypatch):
     pytest.importorskip("triton")
-    rows = re.findall(
-        r"K=2 full, separated: .* \| (\S+) \|", run("scripts/gpu_check.py", "--dry-run")
+    hidden = ["hmmlearn", "statsmodels", "matplotlib", "lightning", "safetensors"]
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.modules.update(dict.fromkeys({hidden}))"
     )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    log = tmp_path / "new" / "results.log"
+    output = run("scripts/gpu_check.py", "--dry-run", "--workers=1", f"--output={log}")
+    rows = re.findall(r"K=2 full, separated: .* \| (\S+) \|", output)
     assert len(rows) == 4 and max(map(float, rows)) - min(map(float, rows)) < 1e-3
+    assert log.read_text() == output and re.search(r"\d+ passed", output)
+
+
+def test_gpu_check_runs_every_file_that_has_tests_for_a_gpu():
+    marked = re.compile(r"mark\.gpu\b|(def test_|fixture.*\ndef )\w+\([^)]*\bdevice\b")
+    files = [path for path in ROOT.glob("tests/test_*.py") if marked.search(path.read_text())]
+    names = {path.stem.removeprefix("test_") for path in files}
+    assert names - {"programs"} == set(gpu_check.GPU_TESTS)
+
+
+def test_gpu_check_shows_failures_although_pytest_dies(tmp_path, monkeypatch):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_absent.py").write_text("import a_missing_package")
+    (tmp_path / "tests/test_fatal.py").write_text(
+        "import os, pytest\n"
+        "pytestmark = pytest.mark.gpu\n"
+        "def test_wrong(): assert 6 * 7 == 41\n"
+        "def test_crash(): os._exit(1)\n"
+    )
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    monkeypatch.setattr(gpu_check, "GPU_TESTS", ["absent", "fatal"])
+    environment, output = os.environ | {"PYTHONPATH": str(ROOT / "scripts")}, bytearray()
+    command = gpu_check.command("tests", False, "0")
+    assert gpu_check.run(command, environment, 100, output.extend) == "failed"
+    assert b"No module named 'a_missing_package'" in output and b"(6 * 7) == 41" in output
+
+
+def test_gpu_check_ends_a_part_that_hangs():
+    command = [sys.executable, "-c", "import time; time.sleep(100)"]
+    assert gpu_check.run(command, dict(os.environ), 0.2, print) == "ran out of time"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
