@@ -65,6 +65,13 @@ def _load(name: str) -> ModuleType:
     return importlib.import_module(f".{name}", __package__)
 
 
+def _numba_compiles() -> bool:
+    """False under NUMBA_DISABLE_JIT. The kernels' explicit vectors cannot run as Python."""
+    import numba
+
+    return not numba.config.DISABLE_JIT
+
+
 def choose(x: Tensor, plan: Plan, worthwhile: bool) -> str | None:
     """The compiled backend for a tensor's device, or None for torch."""
     backend = plan.backend
@@ -74,7 +81,9 @@ def choose(x: Tensor, plan: Plan, worthwhile: bool) -> str | None:
         raise ValueError("backend='triton' runs on CUDA, but the model is on the CPU.")
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend='numba' runs on the CPU, but the model is on {x.device}.")
-    return "numba" if backend == "auto" else backend
+    if backend == "triton":
+        return backend
+    return "numba" if _numba_compiles() else None
 
 
 def select_operator(x: Tensor, n_components: int, plan: Plan) -> str | None:
@@ -83,11 +92,8 @@ def select_operator(x: Tensor, n_components: int, plan: Plan) -> str | None:
         return None
     if plan.backend == "triton":
         return None if x.dtype == torch.float64 else "gpu"
-    return (
-        "cpu"
-        if x.is_cpu and (plan.backend == "numba" or _worth_compiling(x, n_components))
-        else None
-    )
+    wanted = x.is_cpu and (plan.backend == "numba" or _worth_compiling(x, n_components))
+    return "cpu" if wanted and _numba_compiles() else None
 
 
 def select(x: Tensor, n_components: int, plan: Plan) -> ModuleType | None:

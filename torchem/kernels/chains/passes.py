@@ -2,7 +2,8 @@
 
 import math
 
-from ..cpu.passes import Array, entry
+from ..cpu.cache import entry
+from ..cpu.passes import Array
 from ..cpu.simd import inlined, lanes, narrow_zero, pointer, wide_zero
 from .chain import BY_SEQUENCE, BY_STEP
 from .messages import (

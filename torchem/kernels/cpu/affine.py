@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
-from .passes import Array, entry
+from .cache import entry
+from .passes import Array
 
 __all__ = ["project", "weighted_sums"]
 

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
+from .cache import entry
 from .layout import buffer, flat
-from .passes import Array, entry
+from .passes import Array
 from .simd import (
     WIDE_BYTES,
     lanes,

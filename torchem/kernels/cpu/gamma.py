@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
+from .cache import entry
 from .gaussians import HALF_LOG_TAU
 from .layout import buffer, flat
-from .passes import Array, entry
+from .passes import Array
 from .simd import WIDE_BYTES, lanes, load, log, pointer, store, where_greater, wide_zero
 from .tiles import load_lanes, store_lanes
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
+from .cache import entry
 from .gaussians import normal_terms
-from .passes import Array, entry
+from .passes import Array
 from .simd import WIDE_BYTES, lanes, load, pointer, store, wide_zero
 from .tiles import softmax
 

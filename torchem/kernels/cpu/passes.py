@@ -5,14 +5,9 @@ Gaussians have `full` and the other scores have `form`. The one that is None kee
 code from being compiled.
 """
 
-import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import numba
-
+from .cache import entry
 from .columns import (
     GUMBEL,
     LINEAR,
@@ -75,24 +70,6 @@ SCORES, LOG_SUM, POSTERIOR, NEAREST = range(4)
 
 # Elements between buffers, so that their starts fall in different cache sets.
 GAP = 16
-
-# Numba checks only this file for changes, so the cached name also carries those that it calls.
-_CALLED = "simd", "tiles", "gaussians", "columns", "terms", "../chains/messages"
-_SOURCES = ((Path(__file__).parent / f"{name}.py").read_bytes() for name in _CALLED)
-_DIGEST = zlib.crc32(b"".join(_SOURCES))
-
-
-def entry(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    def compiled(function: Callable[..., Any]) -> Any:
-        function.__qualname__ += f"_{_DIGEST:x}"
-        result = numba.njit(
-            function, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options
-        )
-        with suppress(RuntimeError):  # no folder is writable
-            result.enable_caching()
-        return result
-
-    return compiled
 
 
 @inlined

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
-from .passes import Array, entry
+from .cache import entry
+from .passes import Array
 from .simd import pointer
 from .standard import fill
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..threads import over_rows
+from .cache import entry
 from .layout import buffer
-from .passes import Array, entry
+from .passes import Array
 from .simd import (
     Pointer,
     cosine,
