@@ -130,11 +130,14 @@ def large_calls():
     head = te.MixtureHead(32, te.Normal(n_features=4, covariance_type="diag"), 3)
     regression = te.Poisson(log_rate=nn.Linear(32, 1))
     mixed = te.Mixture([te.Normal(mean=[0.0]), te.Laplace(loc=[4.0]), te.Poisson(rate=[2.0])])
+    parts = [te.Poisson(rate=[[2.0], [5.0]]), te.Normal(mean=[[1.0], [6.0]], covariance=4.0)]
+    table = te.Mixture(te.Product(parts))
     varied = te.Gamma(log_concentration=nn.Linear(4, 1))
     results = {
         "scores": gmm(x, backend="numba"),
         "compiled": torch.compile(gmm, backend="eager", fullgraph=True)(x),
         "fit": te.em(gmm, x, accelerate=False, max_iter=2, tol=0).history,
+        "table": table(torch.stack([counts, counts], 1)),
         "list": mixed.posterior(counts),
         "states": hmm.posterior(x[:300, 0]),
         "path": hmm.viterbi(x[:300, 0]),

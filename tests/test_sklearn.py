@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy import linalg, special, stats
 from sklearn import mixture
 from sklearn.datasets import load_iris
 from sklearn.exceptions import ConvergenceWarning
@@ -13,7 +14,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
-from zoo import COVARIANCE_TYPES, in_shape
+from zoo import COVARIANCE_TYPES, FULL, MEANS, WEIGHTS, as_full, in_shape
 
 import torchem as te
 from torchem.sklearn import GaussianMixture, from_sklearn, to_sklearn
@@ -140,3 +141,130 @@ def test_predictions_follow_edited_attributes():
         one.precisions_cholesky_ = 2 * one.precisions_cholesky_
     assert np.allclose(ours.score_samples(x), theirs.score_samples(x))
     assert not np.allclose(ours.score_samples(x), before)
+
+
+def by_hand(kind, make=GaussianMixture, **attributes):
+    estimator = make(3, covariance_type=kind, random_state=0)
+    vars(estimator).update({"weights_": WEIGHTS, "means_": MEANS} | attributes)
+    return estimator
+
+
+def density(covariances, kind, x):
+    pairs = zip(MEANS, as_full(covariances, kind, 3, 2))
+    scores = [stats.multivariate_normal(*pair).logpdf(x) for pair in pairs]
+    return special.logsumexp(np.transpose(scores), 1, WEIGHTS)
+
+
+ROOTS = {
+    "lower": np.linalg.cholesky,
+    "symmetric": linalg.sqrtm,
+    "negative": lambda precision: -np.linalg.cholesky(precision[::-1, ::-1])[::-1, ::-1],
+    "rotated": lambda precision: np.linalg.cholesky(precision) @ [[0.6, 0.8], [0.8, -0.6]],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "root"),
+    [(kind, root) for kind in ("full", "tied") for root in ROOTS]
+    + [(kind, "negative") for kind in COVARIANCE_TYPES if kind not in ("full", "tied")],
+)
+def test_any_square_root_of_the_precision_scores_alike(kind, root):
+    covariances, x = in_shape(FULL, kind), X[:, :2]
+    if kind in ("full", "tied"):
+        factor = np.vectorize(ROOTS[root], signature="(d,d)->(d,d)")(np.linalg.inv(covariances))
+    else:
+        factor = -(covariances**-0.5)
+    ours, theirs = (
+        by_hand(kind, make, precisions_cholesky_=factor)
+        for make in (GaussianMixture, mixture.GaussianMixture)
+    )
+    assert_allclose(ours.score_samples(x), density(covariances, kind, x), 1e-12)
+    assert_allclose(from_sklearn(theirs).covariances.detach(), covariances, 1e-12)
+    assert_allclose(ours.sample(9)[0], by_hand(kind, covariances_=covariances).sample(9)[0], 1e-9)
+
+
+@pytest.mark.parametrize("kind", COVARIANCE_TYPES)
+def test_covariances_alone_serve(kind):
+    covariances, x = in_shape(FULL, kind), X[:, :2]
+    found = by_hand(kind, covariances_=covariances).score_samples(x)
+    assert_allclose(found, density(covariances, kind, x), 1e-12)
+
+
+@pytest.mark.parametrize("kind", COVARIANCE_TYPES)
+def test_samples_follow_edited_covariances_and_scores_do_not(kind):
+    estimator = GaussianMixture(2, covariance_type=kind, random_state=0).fit(X)
+    scores, _ = estimator.score_samples(X), estimator.sample()
+    estimator.covariances_ *= 9
+    x, labels = estimator.sample(40_000)
+    for k, expected in enumerate(as_full(estimator.covariances_, kind, 2, 4)):
+        assert_allclose(np.cov(x[labels == k].T), expected, atol=0.05 * expected.max())
+    assert (estimator.score_samples(X) == scores).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_singular_covariances_in_any_units_are_sampled(dtype):
+    line = np.array([1e-9, 0.0, -3e6, 1e-32])  # the last one's variance underflows in float32
+    estimator = by_hand(
+        "tied", means_=np.zeros((3, 4), dtype), covariances_=np.outer(line, line).astype(dtype)
+    )
+    x = estimator.sample(5000)[0].astype(np.float64)
+    assert_allclose(x.std(0), abs(line), 0.05, 1e-18)
+    assert_allclose(x[:, 0] / line[0], x[:, 2] / line[2], atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value", "message"),
+    [
+        ("diag", "precisions_cholesky_", np.ones((2, 3)), r"shape \(3, 2\)"),
+        ("diag", "precisions_cholesky_", np.zeros((3, 2)), "positive variances"),
+        ("tied", "precisions_cholesky_", [[1.0, 1.0], [0.0, 0.0]], "positive variances"),
+        ("tied", "precisions_cholesky_", [[1.0, np.nan], [0.0, 1.0]], "finite"),
+        ("spherical", "covariances_", [1.0, -1.0, 1.0], "positive variances"),
+        ("tied", "covariances_", [[1.0, 0.0], [0.0, -1.0]], "positive"),
+        ("tied", "covariances_", [[1.0, 2.0], [2.0, 1.0]], "semi-definite"),
+        ("tied", "covariances_", [[1.0, 0.5], [0.0, 1.0]], "symmetric"),
+    ],
+)
+def test_bad_attributes_are_named(kind, name, value, message):
+    with pytest.raises(ValueError, match=f"{name} must .*{message}"):
+        by_hand(kind, **{name: value}).sample()
+
+
+@pytest.mark.filterwarnings("ignore:.*did not converge")
+@pytest.mark.parametrize("kind", KINDS)
+def test_warm_starts_without_a_ridge_take_scikit_learns_steps(kind):
+    settings = {"covariance_type": kind, "reg_covar": 0, "n_init": 1, "random_state": 0}
+    x = np.random.default_rng(0).random((300, 2))
+    warm = GaussianMixture(3, max_iter=3, warm_start=True, **settings).fit(x)
+    theirs = to_sklearn(from_sklearn(warm))
+    theirs.set_params(max_iter=3, warm_start=True, reg_covar=0, tol=0).fit(x)
+    warm.fit(x)
+    for other in (theirs, GaussianMixture(3, max_iter=6, **settings).fit(x)):
+        for name in FITTED:
+            assert_allclose(getattr(warm, name), getattr(other, name), 1e-8, 1e-10, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        {"weights_init": [0.5, 0.5]},
+        {"weights_init": [0.5, 0.3, 0.1]},
+        {"means_init": X[:3, :2]},
+        {"precisions_init": np.ones((3, 4, 4))},
+        {"precisions_init": np.eye(4)},
+    ],
+)
+def test_a_bad_start_is_refused_as_scikit_learn_does(start):
+    messages = set()
+    for make in (GaussianMixture, mixture.GaussianMixture):
+        with pytest.raises(ValueError) as error:
+            make(3, **start).fit(X)
+        messages.add(str(error.value))
+    assert len(messages) == 1
+
+
+@pytest.mark.parametrize("kind", ["tied_diag", "tied_spherical"])
+def test_tied_forms_take_a_start(kind):
+    precisions = np.array([4.0, 2.0, 1.0, 5.0] if kind == "tied_diag" else 4.0)
+    settings = arguments(kind, precisions_init=precisions, max_iter=0)
+    assert_allclose(GaussianMixture(**settings).fit(X).covariances_, 1 / precisions)

@@ -14,7 +14,7 @@ from sklearn import mixture
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.cluster import kmeans_plusplus
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 from torch import Tensor
@@ -35,7 +35,11 @@ __all__ = ["GaussianMixture", "from_sklearn", "to_sklearn"]
 
 
 _DTYPES = [np.float64, np.float32]
-_FITTED = ("weights_", "means_", "precisions_cholesky_")
+# scikit-learn reads only the first of each. The second serves where a user has set only that.
+_FOR_SCORES = "precisions_cholesky_", "covariances_"
+_FOR_SAMPLES = "covariances_", "precisions_cholesky_"
+# Of a correlation matrix: the error that float32 may leave in it, and the least eigenvalue.
+_ROUNDING, _LEAST_EIGENVALUE = 1e-4, 1e-16
 # Outside the estimators, whose attributes a prediction must not change.
 _MODULES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -44,9 +48,39 @@ def _dtype(array: np.ndarray) -> torch.dtype:
     return torch.float32 if array.dtype == np.float32 else torch.float64
 
 
-def from_sklearn(estimator: Any, device: Any = None) -> modules.GaussianMixture:
-    """A fitted estimator, scikit-learn's or this module's, as an `nn.Module`."""
-    check_is_fitted(estimator)
+def _precision_root(covariances: Tensor, full: bool, dtype: torch.dtype) -> Tensor:
+    """Any F with F Fᵀ = Σ⁻¹. Σ may be singular, as rounding to `dtype` can leave it."""
+    variances = covariances.diagonal(dim1=-2, dim2=-1) if full else covariances
+    scales = variances.sqrt().clamp_min(torch.finfo(dtype).tiny ** 0.5)
+    if not full:
+        return 1 / scales
+    correlations = covariances / scales.unsqueeze(-1) / scales.unsqueeze(-2)
+    values, vectors = torch.linalg.eigh(correlations.nan_to_num())
+    if (correlations - correlations.mT).abs().max() > _ROUNDING or values.min() < -_ROUNDING:
+        raise ValueError("covariances_ must be symmetric and positive semi-definite.")
+    return (
+        vectors * values.clamp_min(_LEAST_EIGENVALUE).rsqrt().unsqueeze(-2) / scales.unsqueeze(-1)
+    )
+
+
+def _whitener(root: Tensor, full: bool) -> Tensor:
+    """The lower triangular W with a positive diagonal for which Wᵀ W = F Fᵀ, from any root F."""
+    if not full:
+        return root.abs()
+    # Fᵀ = Q W is a QR decomposition in reverse order, which leaves scikit-learn's own F exact.
+    whitener = torch.linalg.qr(root.mT.flip(-2, -1), "r").R.flip(-2, -1)
+    return whitener * whitener.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-1)
+
+
+def _scale_name(estimator: Any, names: tuple[str, str]) -> str:
+    """The first of the two that the estimator has."""
+    if not hasattr(estimator, "means_"):  # the whole check takes as long as a small prediction
+        check_is_fitted(estimator)
+    return next((name for name in names if hasattr(estimator, name)), names[0])
+
+
+def _module(estimator: Any, name: str, device: Any) -> modules.GaussianMixture:
+    """With the covariances that the attribute `name` gives."""
     means = np.asarray(estimator.means_)
     model = modules.GaussianMixture(
         covariance_type=estimator.covariance_type,
@@ -55,26 +89,49 @@ def from_sklearn(estimator: Any, device: Any = None) -> modules.GaussianMixture:
         dtype=_dtype(means),
         device=device,
     )
-    # From the factor that scikit-learn scores with, which holds more digits than the covariance.
     structure, slot = model.components.structure, model.components.slots["covariance"]
-    factor = torch.tensor(np.array(estimator.precisions_cholesky_, np.float64), device=model.device)
-    whitener = factor.mT if structure.full else factor
-    slot.write(structure.constraint.from_whitener(whitener).reshape(slot.raw.shape))
+    value = torch.tensor(np.array(getattr(estimator, name), np.float64), device="cpu")
+    if value.shape != (shape := model.covariances.shape):
+        raise ValueError(
+            f"{name} must have the shape {tuple(shape)} for these means_ and "
+            f"covariance_type={estimator.covariance_type!r}, not {tuple(value.shape)}."
+        )
+    root = _precision_root(value, structure.full, model.dtype) if name == "covariances_" else value
+    raw = structure.constraint.from_whitener(_whitener(root, structure.full))
+    if not (all_finite(value) and all_finite(raw)):
+        raise ValueError(f"{name} must give finite, positive variances.")
+    slot.write(raw.reshape(slot.raw.shape).to(model.device))
     for slot in model.find():
         slot.settle()
     return model
 
 
-def _module_of(estimator: Any) -> modules.GaussianMixture:
-    """`from_sklearn`, kept while the attributes stay as they are, since users may edit them."""
-    if not hasattr(estimator, "means_"):  # the whole check takes as long as a small prediction
-        check_is_fitted(estimator)
-    arrays = [np.asarray(getattr(estimator, name)) for name in _FITTED]
+def from_sklearn(estimator: Any, device: Any = None) -> modules.GaussianMixture:
+    """A `GaussianMixture` estimator as an `nn.Module` that scores as it does.
+
+    Args:
+        estimator: scikit-learn's or this module's, fitted or with attributes set by hand. It needs
+            `weights_`, `means_` and `precisions_cholesky_`, which may be any F with F Fᵀ = Σ⁻¹.
+            Without that, `covariances_` serves.
+        device: where the module is to be.
+
+    >>> estimator = GaussianMixture(1, covariance_type="diag")
+    >>> estimator.weights_, estimator.means_, estimator.covariances_ = [1.0], [[0.0]], [[4.0]]
+    >>> round(from_sklearn(estimator)(0.0).item(), 4)
+    -1.6121
+    """
+    return _module(estimator, _scale_name(estimator, _FOR_SCORES), device)
+
+
+def _module_of(estimator: Any, names: tuple[str, str], device: Any) -> modules.GaussianMixture:
+    """`_module`, kept while the attributes stay as they are, since users may edit them."""
+    name = _scale_name(estimator, names)
+    arrays = [np.asarray(getattr(estimator, one)) for one in ("weights_", "means_", name)]
     values = [(array.dtype, array.shape, array.tobytes()) for array in arrays]
-    form, kept = (estimator.covariance_type, estimator.device, values), _MODULES.get(estimator)
-    if not (kept and kept[0] == form):
-        kept = _MODULES[estimator] = form, from_sklearn(estimator, estimator.device)
-    return kept[1]
+    form, kept = (estimator.covariance_type, device, values), _MODULES.setdefault(estimator, {})
+    if name not in kept or kept[name][0] != form:
+        kept[name] = form, _module(estimator, name, device)
+    return kept[name][1]
 
 
 @torch.no_grad()
@@ -181,6 +238,23 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         fewest = 2 if reset else 1
         return validate_data(self, X, dtype=_DTYPES, reset=reset, ensure_min_samples=fewest)
 
+    def _check_start(self, n_features: int) -> None:
+        """scikit-learn checks the given start, in its own words, in a fit of no iterations."""
+        names = "weights_init", "means_init", "precisions_init"
+        start = {name: value for name in names if (value := getattr(self, name)) is not None}
+        if not start:
+            return
+        k, kind = self.n_components, self.covariance_type.removeprefix("tied_")
+        if "precisions_init" in start and kind != self.covariance_type:  # it ties only full ones
+            start["precisions_init"] = np.tile(
+                self.precisions_init, (k, 1) if kind == "diag" else k
+            )
+        theirs = mixture.GaussianMixture(
+            k, covariance_type=kind, init_params="random", random_state=0, max_iter=0, **start
+        )
+        theirs.covariances_ = None  # which that fit reads, and with precisions_init never sets
+        theirs.fit(np.zeros((max(k, 2), n_features)))
+
     def _first_means(self, X: np.ndarray, weight: Any, random: np.random.RandomState) -> Any:
         """None leaves them to the engine's k-means."""
         k = self.n_components
@@ -199,12 +273,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     ) -> modules.GaussianMixture:
         covariances = None
         if self.precisions_init is not None:
-            precisions = check_array(
-                np.atleast_1d(self.precisions_init),
-                ensure_2d=False,
-                allow_nd=True,
-                dtype=np.float64,
-            )
+            precisions = np.asarray(self.precisions_init, np.float64)
             full = STRUCTURES[self.covariance_type].full
             covariances = np.linalg.inv(precisions) if full else 1 / precisions
         return modules.GaussianMixture(
@@ -233,7 +302,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         # Wherever the number of iterations shapes the result, they are scikit-learn's.
         counted = self.means_init is not None and self.max_iter is not None
         textbook = partial(_textbook, reg_covar=self.reg_covar or 0.0, bounds=bounds)
-        method = textbook if self.tol is not None or self.reg_covar or counted else accelerated_em
+        plain = self.tol is not None or self.reg_covar is not None or counted
+        method = textbook if plain else accelerated_em
         if self.max_iter is not None:
             options["max_iter"] = self.max_iter
         settings = Options(
@@ -250,6 +320,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         self._validate_params()
         resumes = self.warm_start and hasattr(self, "converged_")
         X = self._check(X, reset=not resumes)
+        self._check_start(X.shape[1])
         weight = (
             None
             if sample_weight is None
@@ -284,7 +355,11 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         )
         self.lower_bound_ = self.lower_bounds_[-1] if self.lower_bounds_ else -math.inf
         if not self.converged_ and self.max_iter != 0:
-            message = f"The fit ended with status {result.status!r}. Raise max_iter or tol."
+            message = (  # in scikit-learn's words, which programs filter by
+                "Best performing initialization did not converge. Try different init parameters, "
+                "or increase max_iter, tol, or check for degenerate data. "
+                f"The fit ended with status {result.status!r}."
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         if result.repairs and not self.reg_covar:
             warnings.warn(" ".join(map(str, result.repairs)), FitWarning, stacklevel=2)
@@ -319,7 +394,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     @torch.no_grad()
     def _infer(self, name: str, X: Any) -> np.ndarray:
-        model = _module_of(self)
+        model = _module_of(self, _FOR_SCORES, self.device)
         plain = self._is_plain(X) and all_finite(x := as_tensor(X))
         return getattr(model, name)(x if plain else self._check(X)).cpu().numpy()
 
@@ -338,10 +413,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     @torch.no_grad()
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Rows and their components, in random order."""
-        model = _module_of(self) if self.device is None else from_sklearn(self)
+        """Rows and their components, in random order. They follow `covariances_`."""
+        model = _module_of(self, _FOR_SAMPLES, None)
         if n_samples < 1:
-            raise ValueError(f"n_samples must be at least 1, not {n_samples}.")
+            raise ValueError(f"Invalid value for 'n_samples': {n_samples}. It must be at least 1.")
         generator = torch.Generator().manual_seed(
             check_random_state(self.random_state).randint(2**31)
         )
@@ -352,11 +427,12 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             model.dtype
         ).numpy(), labels.numpy()
 
+    def _n_parameters(self) -> int:
+        return _module_of(self, _FOR_SCORES, self.device).n_parameters
+
     def _criterion(self, X: Any, penalty: Any) -> float:
         scores = self.score_samples(X)
-        return float(
-            penalty(len(scores)) * _module_of(self).n_parameters - 2 * scores.sum(dtype=np.float64)
-        )
+        return float(penalty(len(scores)) * self._n_parameters() - 2 * scores.sum(dtype=np.float64))
 
     def aic(self, X: Any) -> float:
         return self._criterion(X, lambda n: 2)
