@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -101,15 +102,39 @@ def mean_filled(x: Tensor) -> Tensor:
     return x if all_finite(x) else x.where(x == x, x.nanmean(0).nan_to_num(0.0))
 
 
+def _assignment(cost: np.ndarray) -> np.ndarray:
+    """The column of each row at the least total cost, by shortest augmenting paths.
+
+    This is the Hungarian method: prices keep each matched row at its cheapest column.
+    """
+    k = len(cost)
+    column_of, row_of, prices = np.full(k, -1), np.full(k, -1), np.zeros(k)
+    for first in range(k):
+        distance, before = np.full(k, np.inf), np.full(k, first)
+        row, travelled, unseen = first, 0.0, np.ones(k, bool)
+        while True:
+            through = cost[row] - prices + travelled
+            shorter = unseen & (through < distance)
+            distance[shorter], before[shorter] = through[shorter], row
+            column = np.where(unseen, distance, np.inf).argmin()
+            unseen[column] = False
+            if (row := row_of[column]) < 0:
+                break
+            travelled = distance[column] - (cost[row, column] - prices[column])
+        prices[~unseen] += distance[~unseen] - distance[column]
+        while column >= 0:
+            row = row_of[column] = before[column]
+            column, column_of[row] = column_of[row], column
+    return column_of
+
+
 def matching(overlap: Tensor) -> Tensor:
-    """A column for each row of `(B, K, K)`, the greatest overlaps first. It overwrites them."""
-    b, k, _ = overlap.shape
-    order, each = overlap.new_empty(b, k, dtype=torch.long), torch.arange(b, device=overlap.device)
-    for _ in range(k):
-        best = overlap.flatten(1).argmax(1)
-        order[each, best // k] = best % k
-        overlap[each, best // k, :] = overlap[each, :, best % k] = -1
-    return order
+    """A different column for each row of `(B, K, K)`, with the greatest total overlap: `(B, K)`."""
+    costs = -finite(overlap.detach()).cpu().double().numpy()
+    order = costs.argmin(-1)
+    for index in np.flatnonzero((np.diff(np.sort(order)) == 0).any(-1)):  # rows that compete
+        order[index] = _assignment(costs[index])
+    return torch.from_numpy(order).to(overlap.device)
 
 
 def dense(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
