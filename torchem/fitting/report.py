@@ -2,6 +2,8 @@
 
 import warnings
 
+from ..hooks import Finding
+from .limits import Runaway, runaways
 from .options import Options
 from .problem import Problem
 from .result import FitWarning, Repair, Status
@@ -16,14 +18,17 @@ _ADVICE = {
 }
 
 
-def repairs_of(problem: Problem) -> tuple[Repair, ...]:
+def repairs_of(problem: Problem, unfinished: int = 0) -> tuple[Repair, ...]:
+    """`unfinished` is the number of iterations of a fit that ran out of them."""
     paths = {slot: path for path, slot in problem.model.named_slots().items()}
+    findings: list[Finding | Runaway] = [
+        *problem.model.diagnose(problem.count, problem.data),
+        *runaways(problem, min(unfinished // 10, 100)),
+    ]
     return tuple(
-        Repair(
-            finding.kind, paths[finding.slot], tuple(map(tuple, finding.where.nonzero().tolist()))
-        )
-        for finding in problem.model.diagnose(problem.count, problem.data)
-        if finding.where.any()
+        Repair(one.kind, paths[one.slot], tuple(map(tuple, one.where.nonzero().tolist())))
+        for one in findings
+        if one.where.any()
     )
 
 

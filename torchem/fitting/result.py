@@ -16,6 +16,9 @@ _MEANINGS = {
     "or collinear",
     "singular": "is nearly singular on a few rows",
     "empty": "is empty: fewer components or another start may suit the data",
+    "limit": "has a value that runs to infinity: its limit, a Poisson or a normal, fits as well",
+    "separation": "has no maximum: covariates separate the outcomes, or pick out rows that are "
+    "all 0 or all censored, so weights run to infinity unless they have a prior",
 }
 
 
@@ -27,7 +30,7 @@ class Repair(NamedTuple):
     """One kind of degeneracy in one parameter.
 
     Attributes:
-        kind: "floor", "singular" or "empty".
+        kind: "floor", "singular", "empty", "limit" or "separation".
         parameter: its path, such as "components.covariance".
         components: the index of each one that is affected, with any batch axes first.
     """
