@@ -160,7 +160,7 @@ def test_a_profile_is_exact_where_wald_is_not():
     found = te.infer(model, x)
     expected = [optimize.brentq(drop, *bracket) for bracket in ((1e-3, 0.4), (0.4, 9))]
     assert [end.item() for end in found.profile_interval("rate", 0.9)] == approx(expected, 1e-5)
-    assert found.intervals()["rate"][0] < 0
+    assert 0 < found.intervals(0.9)["rate"][0] != approx(expected[0], 0.1)
 
 
 def test_a_median_gets_its_error_from_the_scores():
@@ -178,7 +178,8 @@ def status_of(model, x, message, **aligned):
 @pytest.mark.parametrize("train", [te.em, te.mle])
 def test_underdispersed_counts_are_a_boundary(train):
     x, model = te.Binomial(total_count=10, probs=0.5).sample(400), te.NegativeBinomial()
-    train(model, x)
+    with pytest.warns(te.FitWarning, match="runs to infinity"):
+        train(model, x)
     found = status_of(model, x, "boundary").standard_errors
     assert (
         found["mean"].item() == approx((x.mean() / 400).sqrt().item(), 1e-3)
@@ -197,7 +198,8 @@ def test_one_sequence_puts_its_initial_state_on_the_boundary():
 def test_separation_has_no_maximum(complete):
     given = np.c_[Z[:, 0], Z[:, 1] > 1.5]
     y = given[:, 0] > 0.3 if complete else MODELS["logistic"][2] | (given[:, 1] > 0)
-    te.mle(model := te.Bernoulli(logits=linear(2)), y, given=given)
+    with pytest.warns(te.FitWarning, match="no maximum"):
+        te.mle(model := te.Bernoulli(logits=linear(2)), y, given=given)
     assert (
         status_of(model, y, "No maximum exists", given=given).standard_errors["logits.bias"].isnan()
     )

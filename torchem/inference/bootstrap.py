@@ -16,7 +16,8 @@ from ..families.arguments import resolve_size
 from ..fitting import FitWarning
 from ..model import Model
 from ..numerics import matching
-from .chart import natural_values, working_copy
+from ..parameters import Angle
+from .chart import natural_values, to_contrasts, working_copy
 from .errors import ByPath, quantile_of
 from .likelihood import dataset_of
 from .refits import as_data, refit, replicates_at_once, split_keywords
@@ -35,11 +36,13 @@ class Bootstrap:
     sound: Tensor
 
     def _by_path(self, summarize: Any) -> Any:
-        with torch.no_grad():
-            known = {
-                path: summarize(value[self.sound])
-                for path, value in natural_values(self.replicates).items()
-            }
+        slots, known = self.replicates.named_slots(), {}
+        for path, value in natural_values(self.replicates).items():
+            value = value.detach()[self.sound]
+            if path in slots and isinstance(angle := slots[path].constraint, Angle):
+                middle = value.sin().sum(0).atan2(value.cos().sum(0))
+                value = middle + angle.to_value(value - middle)  # so that none is a turn away
+            known[path] = summarize(value)
         return ByPath(
             known, lambda path: summarize(attrgetter(path)(self.replicates).detach()[self.sound])
         )
@@ -154,6 +157,7 @@ def bootstrap(
             if whole.edge is not None:
                 whole.edge[done : done + count] = part.edge
     _align(work, replicates, rows)
+    to_contrasts(replicates)
     exact = options.get("tol") == 0
     sound = torch.tensor(
         [status == "converged" or exact for status in statuses], device=model.device

@@ -7,16 +7,26 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..data import Data
+from ..fitting.design import Design, orthonormal_basis
 from ..model import Model
-from ..parameters import Factors, PositiveDefinite, Simplex, Slot
+from ..parameters import Factors, PositiveDefinite, Predictor, Simplex, Slot, Weight
 
-__all__ = ["MOST_PARAMETERS", "Chart", "natural_values", "working_copy"]
+__all__ = [
+    "MOST_PARAMETERS",
+    "Chart",
+    "natural_values",
+    "softmax_weights",
+    "to_contrasts",
+    "working_copy",
+]
 
 MOST_PARAMETERS = 1000
 # Beyond these, a mapped backward pass leaves the cache.
 _MOST_COLUMNS, _MAPPED_NUMBERS = 64, 1 << 19
+_SAMPLED_ROWS, _SAMPLED_OUTPUTS = 2048, 1 << 13
 
 
 def working_copy(model: Model) -> Any:
@@ -26,12 +36,27 @@ def working_copy(model: Model) -> Any:
     work = copy.deepcopy(model).double().eval()
     for slot in work.find():
         slot.settle()
-    for weight, view in _softmax_weights(work):
-        weight.write((view - view[..., :1, :]).reshape(weight.raw.shape))
+    to_contrasts(work)
     return work
 
 
-def _softmax_weights(model: Model) -> list[tuple[Slot, Tensor]]:
+def to_contrasts(model: Model) -> None:
+    """Subtract the first class's weights from those of each softmax, which changes no result."""
+    for weight, view in softmax_weights(model):
+        weight.write((view - view[..., :1, :]).reshape(weight.raw.shape))
+
+
+def _last_layer(predictor: Predictor) -> list[Weight]:
+    """The weights of a linear layer that gives the raw values, if the module ends in one."""
+    layer = predictor.module
+    while type(layer) is nn.Sequential:
+        layer = layer[-1]
+    whole = type(layer) is nn.Linear and layer.out_features == predictor.event_shape.numel()
+    own = (layer.weight, layer.bias) if whole and predictor.returns_raw else ()
+    return [w for w in predictor.weights.values() if any(w.raw is one for one in own)]
+
+
+def softmax_weights(model: Model) -> list[tuple[Slot, Tensor]]:
     """With their values as `(*batch, tables, classes, inputs)`."""
     return [
         (
@@ -42,14 +67,14 @@ def _softmax_weights(model: Model) -> list[tuple[Slot, Tensor]]:
         )
         for family in model.families()
         for one in family.predictors().values()
-        if one.linear and isinstance(one.constraint, Simplex)
-        for weight in one.weights.values()
+        if isinstance(one.constraint, Simplex)
+        for weight in _last_layer(one)
         if not weight.frozen
     ]
 
 
-def natural_values(model: Model) -> dict[str, Tensor]:
-    """Each unfrozen value in the shape that it reads back in; of low rank, noise and loadings."""
+def _by_slot(model: Model) -> dict[str, Tensor]:
+    """Each unfrozen slot's natural values, entry for entry with its raw ones."""
     names = {
         slot: (family, name)
         for family in model.families()
@@ -71,6 +96,24 @@ def natural_values(model: Model) -> dict[str, Tensor]:
     return values
 
 
+def _by_attribute(model: Model, by_slot: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The slot of a low-rank covariance holds two attributes, and neither is the covariance."""
+    slots = model.named_slots()
+    values: dict[str, Tensor] = {}
+    for path, value in by_slot.items():
+        if isinstance(slots[path].constraint, Factors):
+            owner = path[: path.rfind(".") + 1]
+            values |= {f"{owner}loadings": value[..., 1:], f"{owner}noise": value[..., 0]}
+        else:
+            values[path] = value
+    return values
+
+
+def natural_values(model: Model) -> dict[str, Tensor]:
+    """Each unfrozen value, under the attribute path that reads it and in that shape."""
+    return _by_attribute(model, _by_slot(model))
+
+
 class Chart:
     """Of a `working_copy`.
 
@@ -78,6 +121,8 @@ class Chart:
         active: `(M, P)`. A column is there if any model moves it; each pins entries of its own.
         at_edge: which of all the raw values a fit has put at a probability or rate of 0.
         logarithmic: `(P,)`, where a step of 1 is a factor of about e.
+        basis: `(P, P)`, the change in the columns' raw values for a step in each coordinate.
+        regresses: `(P,)`, where a step of 1 moves a module's logits or logarithms by 1 in all.
     """
 
     def __init__(self, model: Model) -> None:
@@ -99,7 +144,7 @@ class Chart:
             for family in model.families()
         )
         free = {slot: slot.constraint.free(slot.read().detach()) for slot in self.slots.values()}
-        for weight, view in _softmax_weights(model):
+        for weight, view in softmax_weights(model):
             free[weight].view(view.shape)[..., 0, :] = False
         every = self.join(free.values())
         self.columns = every.any(0).nonzero()[:, 0]
@@ -111,6 +156,44 @@ class Chart:
         self.logarithmic = self.join(s.constraint.logarithmic(s.raw) for s in self.slots.values())[
             0, self.columns
         ]
+        self.basis = torch.eye(len(self.columns), dtype=torch.float64, device=model.device)
+        self.regresses = torch.zeros_like(self.logarithmic)
+
+    @torch.no_grad()
+    def whiten(self, data: Data) -> None:
+        """Make each module's coordinates orthonormal over the rows of the data.
+
+        The information in a slope and an intercept loses the square of a covariate's shift to
+        rounding. Derivatives that are taken in these coordinates do not.
+        """
+        rows = data.n_weighted / (1 if data.counts is None else self.m)
+        predictors = (one for f in self.model.families() for one in f.predictors().values())
+        for predictor in (one for one in predictors if one.conditional):
+            if all(weight.frozen for weight in predictor.weights.values()):
+                continue
+            u, width = predictor.event_shape.numel(), len(self.columns)
+            given: Any = data.spaced(
+                min(_SAMPLED_ROWS, max(_SAMPLED_OUTPUTS, 4 * width) // u)
+            ).given
+            design = Design(predictor, given)
+            # Each model's part of a weight lists its components, and then their entries.
+            places = self.split(torch.arange(self.at_edge.shape[1], device=given.device)[None])
+            paths = {slot: path for path, slot in self.slots.items()}
+            own = torch.cat(
+                [places[paths[w]].view(-1, w.event_shape.numel()) for w in design.weights.values()],
+                1,
+            )
+            free = torch.isin(own[0], self.columns)
+            block = orthonormal_basis(design.at(given)[1][..., free])[0]
+            for columns in torch.searchsorted(self.columns, own[:, free].contiguous()):
+                self.basis[columns[:, None], columns] = block * (len(given) / rows) ** 0.5
+                self.regresses[columns] = predictor.constraint.longest_step < torch.inf
+
+    def columns_of(self, marked: dict[Slot, Tensor]) -> Tensor:
+        """`(M, P)`, from masks or numbers that broadcast against some slots' raw values."""
+        nowhere = torch.zeros((), dtype=torch.bool, device=self.columns.device)
+        parts = (marked.get(s, nowhere).expand(s.raw.shape) for s in self.slots.values())
+        return self.join(parts)[:, self.columns]
 
     def join(self, parts: Any) -> Tensor:
         return torch.cat([part.reshape(self.m, -1) for part in parts], 1)
@@ -126,7 +209,8 @@ class Chart:
 
     @torch.no_grad()
     def move(self, step: Tensor) -> None:
-        for parameter, part in zip(self.parameters, self.split(self.spread_out(step)).values()):
+        parts = self.split(self.spread_out(step @ self.basis.T))
+        for parameter, part in zip(self.parameters, parts.values()):
             parameter.add_(part.view(parameter.shape))
 
     def at(self, step: Tensor, function: Callable[[], Any]) -> Any:
@@ -148,7 +232,7 @@ class Chart:
             retain_graph=True,
             materialize_grads=True,
         )
-        return self.join(parts)[:, self.columns]
+        return self.join(parts)[:, self.columns] @ self.basis
 
     def differentiate(
         self, outputs: Tensor, weights: Tensor, hessian: bool, jacobian: bool, own: bool = True
@@ -177,7 +261,7 @@ class Chart:
             blocks = (
                 part.reshape(self.m, -1, len(total)) for part in columns[: len(self.parameters)]
             )
-            second = torch.cat(list(blocks), 1)[:, self.columns]
+            second = self.basis.T @ torch.cat(list(blocks), 1)[:, self.columns]
         return gradient.detach(), second, columns[-1] if jacobian else None
 
     @torch.enable_grad()
@@ -188,21 +272,28 @@ class Chart:
 
     def natural(self) -> Tensor:
         """The natural value at the place of each raw one, `(M, all)`."""
-        return self.join(natural_values(self.model).values())
+        return self.join(_by_slot(self.model).values())
 
-    def distinct(self) -> list[bool]:
+    def by_attribute(self, every: Tensor) -> dict[str, Tensor]:
+        """From `(M, all)` to the paths and shapes of `natural_values`."""
+        parts, values = self.split(every), _by_slot(self.model)
+        return _by_attribute(self.model, {p: parts[p].reshape(v.shape) for p, v in values.items()})
+
+    def distinct(self) -> Tensor:
         """For all the raw values, False where a covariance repeats an entry."""
         parts = (
             s.constraint.free(s.raw) | (not isinstance(s.constraint, PositiveDefinite))
             for s in self.slots.values()
         )
-        return self.join(parts)[0].tolist()
+        return self.join(parts)
 
     def names(self, every: bool = False) -> list[str]:
         """Such as "components.mean[1, 0]", for the columns or for all the raw values."""
-        axes, names = len(self.model.batch_shape), []
-        for path, value in natural_values(self.model).items():
-            shape = value.shape[axes:]
+        axes, count = len(self.model.batch_shape), self.at_edge.shape[1]
+        names = [""] * count
+        for path, places in self.by_attribute(torch.arange(count).expand(self.m, -1)).items():
+            shape = places.shape[axes:]
             indices = itertools.product(*map(range, shape))
-            names += [f"{path}{list(index)}" if shape.numel() > 1 else path for index in indices]
+            for place, index in zip(places.reshape(self.m, -1)[0].tolist(), indices):
+                names[place] = f"{path}{list(index)}" if shape.numel() > 1 else path
         return names if every else [names[column] for column in self.columns.tolist()]

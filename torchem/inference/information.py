@@ -53,10 +53,15 @@ def fisher_information(model: Model, x: Any, kind: str = "observed", **aligned: 
     return (back.mT @ matrix @ back)[0]
 
 
+@torch.inference_mode(False)
 def cramer_rao_bound(model: Model, x: Any, **aligned: Any) -> Tensor:
     """The least covariance of an unbiased estimator: the expected information's inverse."""
-    matrix = fisher_information(model, x, "expected", **aligned)
+    if model.batch_shape:
+        raise ValueError("cramer_rao_bound takes one model; infer() takes a batch.")
+    likelihood = Likelihood(model, x, aligned, priors=False)
+    chart, matrix = likelihood.chart, likelihood.expected()[0]
     units = matrix.diagonal().rsqrt()
     if not units.isfinite().all() or torch.linalg.eigvalsh(matrix * units.outer(units))[0] < 1e-11:
         raise ValueError("The information is singular: the model is not identifiable.")
-    return inverse(matrix)
+    slopes = chart.jacobian(chart.natural()[:, chart.columns], own=True)[0]
+    return slopes @ inverse(matrix) @ slopes.T

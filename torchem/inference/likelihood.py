@@ -50,6 +50,8 @@ class Likelihood:
     def __init__(self, model: Model, x: Any, aligned: dict[str, Any], priors: bool) -> None:
         self.model = working_copy(model)
         self.chart, self.data = Chart(self.model), dataset_of(self.model, x, aligned, "torch")
+        self.chart.whiten(self.data)
+        self.source = x, aligned
         self.problem, self.priors = Problem(self.model, self.data), priors and self.model.has_priors
         self.smooth = all(family.smooth for family in self.model.families())
         if not self.value().isfinite().all():
@@ -57,6 +59,8 @@ class Likelihood:
 
     def _chunks(self, blocks: Any) -> Any:
         for rows in blocks:
+            if any(t is not None and t.is_inference() for t in (rows.x, rows.weight, rows.given)):
+                rows = rows.map(Tensor.clone)  # autograd cannot save them
             given = 0 if rows.given is None else rows.given[0].numel()
             own = self.model.width(rows.but(groups=None)) // (
                 1 if rows.groups is None else self.chart.m
@@ -72,8 +76,9 @@ class Likelihood:
 
     @torch.enable_grad()
     def derivatives(
-        self, observed: bool = True, outer: bool = False, blocks: Any = None
+        self, observed: bool = True, outer: bool = False, blocks: Any = None, power: int = 1
     ) -> Derivatives:
+        """The weights count in the outer product to a `power`: 1 as frequencies, or else 2."""
         chart, (m, p) = self.chart, self.chart.active.shape
         score = torch.zeros(m, p, dtype=torch.float64, device=self.model.device)
         hessian, products = score.new_zeros(2, m, p, p)
@@ -85,6 +90,7 @@ class Likelihood:
             )
             score += gradient
             hessian += second if observed else 0
+            weights = weights**power
             if outer and rows.groups is None:
                 products += (each.reshape(m, -1, p) * weights[:, None]).mT @ each.reshape(m, -1, p)
             for column in range(p if outer and rows.groups is not None else 0):

@@ -28,6 +28,7 @@ def profile_end(
         estimate = function()
         error = (chart.gradient(estimate) @ root).norm()
     z, estimate = root.new_zeros(len(root), requires_grad=True), estimate.detach()
+    estimate = estimate.clone()  # a module's weight is a view of what the search moves
 
     def point(target: float) -> tuple[float, float]:
         optimizer = torch.optim.LBFGS(

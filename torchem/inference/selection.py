@@ -15,6 +15,7 @@ from ..grouped import one_of
 from ..model import Model
 from ..statistics import add_up
 from .bootstrap import all_rows, seeded
+from .comparison import comparable
 from .errors import table
 from .likelihood import dataset_of
 from .refits import as_data, refit, split_keywords, total_of
@@ -113,6 +114,25 @@ def _name(model: Any) -> str:
     return f"{kind}, K={max(model.n_labels, 1)}"
 
 
+def _fit_and_score(
+    model: Model, x: Any, aligned: dict[str, Any], criterion: str, options: dict[str, Any]
+) -> dict[str, Any]:
+    fit = refit(model, x, **aligned, **options)
+    scores = _criteria(model, x, aligned, entropy=True)
+    if criterion == "held_out":
+        scores["held_out"] = held_out_log_likelihood(
+            model, x, **aligned, **{**options, "seed": options.get("seed") or 0}
+        )
+    with torch.no_grad():
+        collapsed = Problem(model, dataset_of(model, x, aligned)).penalty() > 0
+    separated = any(repair.kind == "separation" for repair in fit.repairs)
+    return (
+        {"components": max(model.n_labels, 1), "parameters": model.n_parameters}
+        | {key: float(value) for key, value in scores.items()}
+        | {"status": "collapsed" if collapsed else "no_maximum" if separated else fit.status}
+    )
+
+
 def select(
     candidates: Iterable[Model] | Mapping[str, Model],
     x: Any,
@@ -122,7 +142,8 @@ def select(
     """Fit a copy of each candidate, and rank them by "bic", "aic", "icl" or "held_out".
 
     A fit that owes its likelihood to a collapsed component ranks below every healthy one. The
-    keywords are those of a fit.
+    keywords are those of a fit. Where HMMs differ in `lags`, all candidates score the steps after
+    the largest. A probability is not ranked against a density.
 
     >>> import torchem as te
     >>> x = torch.cat([torch.randn(100), torch.randn(100) + 9])
@@ -136,33 +157,20 @@ def select(
         if isinstance(candidates, Mapping)
         else ((_name(m), m) for m in candidates)
     )
-    models, rows = {}, []  # type: dict[str, Model], list[dict[str, Any]]
+    models: dict[str, Model] = {}
     for name, candidate in named:
         if candidate.batch_shape:
             raise ValueError("Each candidate is one model, not a batch.")
         name = f"{name} ({len(models)})" if str(name) in models else str(name)
-        own = {**keywords, "given": keywords.get("given") if candidate.conditional else None}
-        models[name], aligned = copy.deepcopy(candidate), split_keywords(own)[0]
-        status = refit(model := models[name], x, **own).status
-        scores = _criteria(model, x, aligned, entropy=True)
-        if criterion == "held_out":
-            scores["held_out"] = held_out_log_likelihood(
-                model, x, **{**own, "seed": own.get("seed") or 0}
-            )
-        with torch.no_grad():
-            collapsed = Problem(model, dataset_of(model, x, aligned)).penalty() > 0
-        row = {
-            "model": name,
-            "components": max(model.n_labels, 1),
-            "parameters": model.n_parameters,
-        }
-        rows.append(
-            row
-            | {key: float(value) for key, value in scores.items()}
-            | {"status": "collapsed" if collapsed else status}
-        )
-    if not rows:
+        models[name] = copy.deepcopy(candidate)
+    if not models:
         raise ValueError("Give at least one candidate.")
+    aligned, options = split_keywords(keywords)
+    each = [aligned if one.conditional else {**aligned, "given": None} for one in models.values()]
+    rows = [
+        {"model": name} | _fit_and_score(model, *observed, criterion, options)
+        for (name, model), observed in zip(models.items(), comparable(models, x, each))
+    ]
     sign = -1 if criterion == "held_out" else 1
     rows.sort(key=lambda row: (row["status"] == "collapsed", sign * row[criterion]))
     if rows[0]["status"] != "converged":

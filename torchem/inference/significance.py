@@ -12,6 +12,7 @@ from ..families.arguments import resolve_size
 from ..model import Model
 from .bootstrap import all_rows, seeded
 from .chart import working_copy
+from .comparison import comparable, with_lags_of
 from .errors import Function, infer
 from .information import inverse
 from .likelihood import Likelihood, dataset_of
@@ -61,9 +62,12 @@ def _fitted(
 
 
 def _like_for_like(
-    null: Any, alternative: Any, rows: Rows, given: Any, count: int, options: Any, seed: int | None
+    null: Any, alternative: Any, rows: Rows, theirs: Rows, count: int, options: Any, seed: Any
 ) -> float:
-    """The data is one more group beside the draws, so one search gives every statistic."""
+    """The data is one more group beside the draws, so one search gives every statistic.
+
+    `rows` is the data as the null reads it, and `theirs` as the alternative does.
+    """
     generator, statistics = seeded(seed, null.device), []
     chance = torch.Generator().manual_seed(generator.initial_seed())
     for done in range(0, count, size := replicates_at_once(alternative, rows)):
@@ -74,11 +78,7 @@ def _like_for_like(
                 some + 1,
             )
             drawn.groups += 1
-        own = (
-            drawn
-            if given is None
-            else drawn.but(given=given.repeat(some, *(1,) * (given.ndim - 1)))
-        )
+        own = with_lags_of(alternative, drawn.x, theirs)
         small = _maximized(null.replicas(some, True, chance), as_data(drawn), {}, **options)
         large = _maximized(alternative.replicas(some, True, chance), as_data(own), {}, **options)
         statistics.append((large - small).clamp_min(0))
@@ -103,7 +103,9 @@ def likelihood_ratio_test(
 
     The statistic is twice the gain in log-likelihood. "auto" refers it to chi-squared, unless the
     numbers of components or states differ: that limit then fails, so it simulates from the null.
-    `null_given` holds the null's covariates, if it has others than `given`.
+    `null_given` holds the null's covariates, if it has others than `given`. Models of different
+    `lags` both score the steps after the larger number. A probability is not tested against a
+    density.
 
     >>> import torchem as te
     >>> fair = te.Bernoulli(probs=0.5).freeze()
@@ -126,9 +128,12 @@ def likelihood_ratio_test(
         {**aligned, "given": given if null.conditional else None},
         {"seed": seed, **options},
     )
+    ours, others = comparable(
+        {"the null": null, "the alternative": alternative}, x, [of_null, aligned]
+    )
     (small, worse), (large, better) = (
-        _fitted(null, x, of_null, options),
-        _fitted(alternative, x, aligned, options),
+        _fitted(null, *ours, options),
+        _fitted(alternative, *others, options),
     )
     regular = null.n_latent == alternative.n_latent
     if regular and (better < worse - 1e-3 - 1e-9 * worse.abs()).any():
@@ -142,15 +147,12 @@ def likelihood_ratio_test(
         raise ValueError(
             "To simulate sequences, give the null as an HMM too, such as one of a single state."
         )
-    rows, theirs = (
-        unit_weights(all_rows(*parts)) for parts in ((small, x, of_null), (large, x, aligned))
-    )
-    own_given = None if getattr(large, "lags", 0) else theirs.given
+    rows, theirs = unit_weights(all_rows(small, *ours)), unit_weights(all_rows(large, *others))
     count, settings = resolve_size("n_bootstrap", n_bootstrap), _REPLICATE_OPTIONS | options
     return Significance(
         result.statistic,
         df,
-        _like_for_like(small, large, rows, own_given, count, settings, seed),
+        _like_for_like(small, large, rows, theirs, count, settings, seed),
         "bootstrap",
     )
 
@@ -159,17 +161,14 @@ def wald_test(
     model: Model, x: Any, restriction: Function, kind: str = "observed", **aligned: Any
 ) -> Significance:
     """Whether every entry of a function of the fitted model is 0. `kind` is as in `infer`."""
-    value, covariance = infer(model, x, kind, **aligned).propagate(restriction)
-    units = covariance.diagonal(dim1=-2, dim2=-1).rsqrt()
-    correlation = covariance * units.unsqueeze(-1) * units.unsqueeze(-2)
-    if (units == torch.inf).any() or (
-        torch.linalg.eigvalsh(correlation.nan_to_num(1.0))[..., 0].abs() < 1e-10
-    ).logical_and(units.isfinite().all(-1)).any():
+    value, factor = infer(model, x, kind, **aligned).factor(restriction)
+    # The covariance itself would lose a slope and an intercept that are almost collinear.
+    padded = torch.constant_pad_nd(factor, (0, value.shape[-1]))
+    lower = torch.linalg.qr(padded.mT, "r").R.mT
+    if (lower.diagonal(dim1=-2, dim2=-1).abs() <= 1e-9 * factor.norm(dim=-1)).any():
         raise ValueError("Some restrictions are constant, or follow from the others. Drop those.")
-    return _chi_squared(
-        (value.unsqueeze(-2) @ inverse(covariance) @ value.unsqueeze(-1))[..., 0, 0],
-        value.shape[-1],
-    )
+    z = torch.linalg.solve_triangular(lower, value.double().unsqueeze(-1), upper=False)
+    return _chi_squared(z.square().sum((-2, -1)), value.shape[-1])
 
 
 @torch.inference_mode(False)

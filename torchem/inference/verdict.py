@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..fitting.stopping import default_tolerance
+from .boundary import destination
 from .likelihood import Derivatives, Likelihood
 
-__all__ = ["MEANINGS", "Verdict", "judge", "restricted"]
+__all__ = ["MEANINGS", "Verdict", "judge", "limits_of", "restricted"]
 
 # From best to worst.
 MEANINGS = {
@@ -25,9 +26,8 @@ MEANINGS = {
 }
 # Of the information with a unit diagonal: an eigenvalue worth a closer look, and one that is 0.
 _WEAK, _SINGULAR = 1e-4, 1e-11
-# Information below this on a log scale leaves a value uncertain by a factor of a hundred.
-_VAGUE = 0.05
-_FAR, _NO_LOSS = 25.0, 0.01
+# Of a Newton step in logarithms and logits.
+_SHORT = 0.1
 
 
 @dataclass
@@ -43,24 +43,6 @@ def restricted(matrix: Tensor, active: Tensor) -> Tensor:
     return matrix.where(
         active.unsqueeze(-1) & active.unsqueeze(-2), (~active).diag_embed().to(matrix)
     )
-
-
-def _interior(likelihood: Likelihood, information: Tensor) -> Tensor:
-    """A value is on the boundary at a limit, or if it can go far one way, only, at no loss."""
-    chart, here = likelihood.chart, likelihood.value()
-    limited = {slot: torch.zeros_like(slot.raw, dtype=torch.bool) for slot in chart.slots.values()}
-    for slot, (low, high) in likelihood.model.bounds(likelihood.data.spread).items():
-        if slot in limited:
-            limited[slot] = (slot.raw < low + 0.05) | (slot.raw > high - 0.05)
-    interior = chart.active & ~chart.join(limited.values())[:, chart.columns]
-    vague = interior & chart.logarithmic & (information.diagonal(dim1=1, dim2=2).abs() < _VAGUE)
-    raws = chart.join(chart.parameters)[:, chart.columns].detach()
-    for column in vague.any(0).nonzero()[:, 0].tolist():
-        step = torch.zeros_like(information[:, 0])
-        step[:, column] = (_FAR + 2 * raws[:, column].abs()) * vague[:, column]
-        up, down = (chart.at(way * step, likelihood.value) > here - _NO_LOSS for way in (1, -1))
-        interior[:, column] &= ~(vague[:, column] & (up != down))
-    return interior
 
 
 def _spectrum(
@@ -103,49 +85,39 @@ def _least_eigenvalue(
     return likelihood.chart.at(_newton(values, vectors, along, _WEAK), there)
 
 
-def _unbounded(likelihood: Likelihood, information: Tensor) -> Tensor:
-    """Whether a regression on a log scale can change its outputs vastly at no cost."""
-    chart, result = likelihood.chart, torch.zeros_like(information[:, 0, 0], dtype=torch.bool)
-    for predictor in (
-        one for family in likelihood.model.families() for one in family.predictors().values()
-    ):
-        if not predictor.linear or predictor.constraint.longest_step == torch.inf:
-            continue
-        own = (
-            chart.join(
-                torch.full_like(s.raw, s in predictor.weights.values())
-                for s in chart.slots.values()
-            )[:, chart.columns]
-            > 0
-        )
-        with torch.enable_grad():
-            outputs = predictor(likelihood.problem.sample().given)
-            change = (outputs - outputs.detach()).square().mean(len(predictor.batch_shape)) / 2
-            gauge = chart.differentiate(change, torch.ones_like(change), True, False)[1]
-        own &= chart.active & (gauge.diagonal(dim1=1, dim2=2) > 0)
-        factor, failed = torch.linalg.cholesky_ex(restricted(gauge, own))
-        half = torch.linalg.solve_triangular(factor, restricted(information, own), upper=False)
-        relative = torch.linalg.solve_triangular(factor, half.mT, upper=False).nan_to_num(
-            1.0, 1.0, 1.0
-        )
-        collinear = (
-            factor.diagonal(dim1=1, dim2=2).square()
-            < 1e-10 * restricted(gauge, own).diagonal(dim1=1, dim2=2)
-        ).any(1)
-        result |= (torch.linalg.eigvalsh(relative)[:, 0].abs() < 1e-4) & (failed == 0) & ~collinear
-    return result
-
-
-def judge(likelihood: Likelihood, found: Derivatives) -> Verdict:
+def _is_settled(likelihood: Likelihood, score: Tensor, information: Tensor, slack: float) -> bool:
+    """Whether Newton's step is short. On the way to a limit it is about 1, however far along."""
     chart = likelihood.chart
-    information = found.observed if likelihood.smooth else found.outer_product
-    interior = _interior(likelihood, information)
+    values, vectors, along = _spectrum(likelihood, score, information, chart.active)
+    step = _newton(values.abs(), vectors, along, _SINGULAR)
+    length = (step * (chart.logarithmic | chart.regresses)).norm(dim=1)
+    return bool(((length < _SHORT) & ((step * score).sum(1) / 2 < slack)).all())
+
+
+def _slack(likelihood: Likelihood) -> float:
+    return max(0.05, 2 * default_tolerance(likelihood.problem))
+
+
+def _curvature(likelihood: Likelihood, found: Derivatives) -> Tensor:
+    return found.observed if likelihood.smooth else found.outer_product
+
+
+def limits_of(likelihood: Likelihood, found: Derivatives) -> tuple[Tensor, Tensor]:
+    """The `destination` of the present point."""
+    information = _curvature(likelihood, found)
+    settled = _is_settled(likelihood, found.score, information, _slack(likelihood))
+    return destination(likelihood, information, settled)
+
+
+def judge(
+    likelihood: Likelihood, found: Derivatives, limited: Tensor, unbounded: Tensor
+) -> Verdict:
+    """`limited` and `unbounded` are from `limits_of`."""
+    chart, slack, information = likelihood.chart, _slack(likelihood), _curvature(likelihood, found)
+    interior = chart.active & ~limited
     spectrum = values, _, along = _spectrum(likelihood, found.score, information, interior)
     gain = (along.square() / values.abs()).where(values.abs() > _SINGULAR, 0.0)
-    firm_gain, slack = (
-        gain.where(values.abs() > _WEAK, 0.0).sum(1) / 2,
-        max(0.05, 2 * default_tolerance(likelihood.problem)),
-    )
+    firm_gain = gain.where(values.abs() > _WEAK, 0.0).sum(1) / 2
     climbing = firm_gain > (slack if likelihood.smooth else 1.0)
     least = _least_eigenvalue(
         likelihood, spectrum, interior, 3 * (likelihood.smooth and not climbing.all())
@@ -156,9 +128,12 @@ def judge(likelihood: Likelihood, found: Derivatives) -> Verdict:
         "not_converged": (gain.sum(1) / 2 > slack) & likelihood.smooth,
         "not_identifiable": least.abs() <= _SINGULAR,
         "saddle": least < -_SINGULAR,
-        "no_maximum": _unbounded(likelihood, information),
     }
     codes, order = torch.zeros_like(least, dtype=torch.long), list(MEANINGS)
-    for name, holds in [*conditions.items(), ("not_converged", climbing)]:
+    for name, holds in [
+        *conditions.items(),
+        ("not_converged", climbing),
+        ("no_maximum", unbounded),
+    ]:
         codes.masked_fill_(holds, order.index(name))
     return Verdict(codes, interior)
