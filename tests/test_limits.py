@@ -251,3 +251,9 @@ def test_a_heywood_case_is_a_boundary(reference, train):
     assert found.message.endswith("They are noise[2].")
     expected = (x.var(ddof=0) / len(x)) ** 0.5
     np.testing.assert_allclose(found.standard_errors["mean"], expected, 1e-3)
+
+
+def test_separation_is_seen_through_float32s_rounding():
+    y = COINS + 2 * (G[:, 1] > 0)
+    te.mle(model := te.Categorical(logits=wrapped(2, 4)).double(), y, given=G)
+    assert kinds(te.mle(model.float(), y, given=G, max_iter=0)) == ["separation"]

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..composites import Censored
 from ..data import Rows, spaced_positions
 from ..kernels import Plan
+from ..numerics import finite
 from ..parameters import Constraint, Positive, Predictor, Probability, Rate, Simplex, Slot
 from ..statistics import add_up
 from .design import Design
@@ -87,10 +88,13 @@ class Probe:
     def _sample_here(self) -> Tensor:
         return self._on_sample()
 
-    def runs_off(self, move: Callable[[float], None], asked: Tensor) -> Tensor:
+    def runs_off(
+        self, move: Callable[[float], None], asked: Tensor, rounding: Tensor | float = 0.0
+    ) -> Tensor:
         """Which of the `asked` models lose nothing however far they go on, but lose by going back.
 
         `move(t)` puts the model t steps from the present values, and `move(0)` exactly at them.
+        `rounding` is the error in the objective that each step adds.
         """
 
         def at(length: float, function: Callable[[], Tensor] = self.objective) -> Tensor:
@@ -106,13 +110,13 @@ class Probe:
         if not asked.any():
             return asked
         here, end = self._here, at(_FARTHEST)
-        noise = _NOTHING * self.data.row_weight + 1e-8 * here.abs()
-        slight = noise + _SLIGHT * self.data.row_weight
-        if not (asked := asked & (end >= here - noise)).any():
+        noise = _NOTHING * self.data.row_weight + 1e-8 * here.abs() + rounding
+        blur, slight = noise + _FARTHEST * rounding, noise + _SLIGHT * self.data.row_weight
+        if not (asked := asked & (end >= here - blur)).any():
             return asked
         near, far, back = at(_NEAR), at(_FAR), at(-1.0)
-        rises = (near >= here - noise) & (far >= near - noise) & (end >= far - noise)
-        return asked & rises & (end <= far + slight) & ~(back >= end - slight)
+        rises = (near >= here - noise) & (far >= near - blur) & (end >= far - blur)
+        return asked & rises & (end <= far + slight + blur) & ~(back >= end - slight)
 
 
 def _tail_limit(probe: Probe, family: Any, name: str) -> Tensor | None:
@@ -161,6 +165,10 @@ def _search(probe: Probe, design: Design, sides: list[Side], outputs: Tensor) ->
     longest = torch.full_like(home[..., :1], torch.inf)
     if sides[0].way == "up":
         longest = (_OVERFLOW / outputs.flatten(1).amax(1).clamp(1, _OVERFLOW) - 1).view_as(longest)
+    # Float32 weights that are far out no longer cancel in the rows that should not move.
+    largest = finite(outputs).abs().reshape(len(home), -1).amax(1)
+    rounding = torch.finfo(probe.model.dtype).eps * largest * probe.data.n_weighted**0.5
+    rounding = rounding.clamp_max(_SLIGHT) * probe.data.row_weight
     for direction in (
         home,
         *free_directions(design, sides, probe.data, probe.sample, probe.sees_all),
@@ -170,7 +178,7 @@ def _search(probe: Probe, design: Design, sides: list[Side], outputs: Tensor) ->
             step = torch.zeros_like(home)
             step[:, k] = direction[:, k]
             move = partial(_move, design, home, step, longest)
-            found[:, k] |= probe.runs_off(move, moving[:, k] & ~found[:, k])
+            found[:, k] |= probe.runs_off(move, moving[:, k] & ~found[:, k], rounding)
     return found
 
 
