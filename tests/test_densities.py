@@ -139,3 +139,89 @@ def test_censored_rows_score_the_tails(model, oracle):
         scores = te.Censored(model, kind, dtype=torch.float64)(np.stack([x, 0 * x], 1))
         np.testing.assert_allclose(scores.detach(), expected, 1e-6, 1e-8)
         assert all(part.isfinite().all() for part in torch.autograd.grad(scores.sum(), free(model)))
+
+
+SHAPES = [0.5, 1.0, 3.0]
+COLUMN = [[shape] for shape in SHAPES]
+ENDS = {
+    "gamma": (lambda a: te.Gamma(concentration=a, rate=2.0), lambda a: stats.gamma(a, 0, 0.5), 0),
+    "weibull": (
+        lambda a: te.Weibull(concentration=a, scale=2.0),
+        lambda a: stats.weibull_min(a, 0, 2),
+        0,
+    ),
+    "beta at 0": (
+        lambda a: te.Beta(concentration1=a, concentration0=3.0),
+        lambda a: stats.beta(a, 3),
+        0,
+    ),
+    "beta at 1": (
+        lambda a: te.Beta(concentration1=3.0, concentration0=a),
+        lambda a: stats.beta(3, a),
+        1,
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("n", [3, 20_000])
+@pytest.mark.parametrize("name", ENDS)
+def test_an_end_of_the_support_scores_its_limit(name, n, backend):
+    build, oracle, end = ENDS[name]
+    x = torch.rand(n, 1).clamp_min(1e-3)
+    x[-1], x[0] = end, -1.0
+    expected = oracle(SHAPES).logpdf(x.double())
+    assert expected[-1, 0] == np.inf and np.isfinite(expected[-1, 1])
+    np.testing.assert_allclose(build(COLUMN)(x, backend=backend).detach(), expected, 1e-5, 1e-5)
+    mixture = te.Mixture(build(COLUMN[1:]), weights=[0.3, 0.7])
+    scores = mixture(x, backend=backend)[1:]
+    np.testing.assert_allclose(
+        scores.detach(), np.log(np.exp(expected[1:, 1:]) @ [0.3, 0.7]), 0, 1e-4
+    )
+    assert mixture.posterior(x[1:], backend=backend)[-1].tolist() == [1, 0]
+    assert all(part.isfinite().all() for part in torch.autograd.grad(scores.sum(), free(mixture)))
+
+
+def test_a_dirichlet_scores_a_zero_entry():
+    scores = te.Dirichlet(concentration=[[shape, 2.0, 3.0] for shape in SHAPES])([0.0, 0.4, 0.6])
+    assert scores.tolist() == approx(
+        [np.inf, stats.dirichlet([1, 2, 3]).logpdf([0, 0.4, 0.6]), -np.inf]
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "oracle", "x"),
+    [
+        (te.Exponential(rate=2.0), stats.expon(0, 0.5).logpdf, [0.0]),
+        (te.Uniform(low=1.0, high=3.0), stats.uniform(1, 2).logpdf, [1.0, 3.0]),
+        (te.LogNormal(loc=0.0, scale=1.0), stats.lognorm(1).logpdf, [0.0]),
+        (te.Poisson(rate=0.0), stats.poisson(0).logpmf, [0, 1]),
+        (te.NegativeBinomial(mean=0.0, dispersion=2.0), stats.nbinom(2, 1).logpmf, [0, 1]),
+        (te.Geometric(probs=1.0), stats.geom(1, -1).logpmf, [0, 1]),
+        (te.Binomial(total_count=3, probs=1.0), stats.binom(3, 1).logpmf, [0, 3]),
+    ],
+    ids=lambda v: type(v).__name__,
+)
+def test_other_ends_match_scipy(model, oracle, x):
+    assert model(x).tolist() == approx(oracle(x).tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("n", [200, 40_000])
+@pytest.mark.parametrize("name", ENDS)
+def test_a_fit_takes_an_end_only_under_a_shape_frozen_at_one(name, n):
+    build, oracle, end = ENDS[name]
+    x = oracle(1).rvs(n, random_state=0)
+    x[7] = end
+    model = build(1.0)
+    shape = dict(model.shapes)[end]
+    for refused in (model, build(0.5).freeze(shape)):
+        with pytest.raises(ValueError, match=r"row 7.*frozen at 1"):
+            te.mle(refused, x)
+    # An exponential, of the values or of a logarithm.
+    waits = {"beta at 0": -np.log1p(-x * (x < 1)), "beta at 1": -np.log(x + (x == 0))}.get(name, x)
+    best = -n * (1 + np.log(waits.mean())) + waits.sum() * ("beta" in name)
+    for train in (te.mle, *[te.em] * (name != "weibull")):
+        assert train(build(1.0).freeze(shape), x).log_likelihood.item() == approx(best, abs=0.01)
+    erlangs = te.Mixture(build(COLUMN[1:]).freeze(shape))
+    fit = te.GEMTrainer(erlangs).fit(x, max_iter=5, tol=0)
+    assert fit.log_likelihood.item() == approx(erlangs(x).sum().item()) == approx(best, abs=n / 8)

@@ -14,6 +14,7 @@ from ..numerics import finite, holds_at_ends, may_hold
 from ..parameters import LONGEST_LOG_STEP, Information, Joint, OfDirichlet, Positive, Slot
 from ..special import beta_tails, inverse_digamma
 from .arguments import Argument, Common, Reading
+from .ends import PowerEnds
 from .exponential import LARGEST_CONCENTRATION, ExponentialFamily
 
 __all__ = ["Beta", "Dirichlet"]
@@ -44,7 +45,7 @@ def _solve(mean_logs: Tensor) -> Tensor:
     return a
 
 
-class Dirichlet(ExponentialFamily):
+class Dirichlet(PowerEnds, ExponentialFamily):
     """Positive proportions that sum to 1. `concentration` is `(*batch_shape, n_features)`.
 
     >>> Dirichlet(concentration=[1.0, 1.0, 1.0])([0.2, 0.3, 0.5]).exp().detach()
@@ -52,7 +53,10 @@ class Dirichlet(ExponentialFamily):
     """
 
     closed_form, joint, safe, scorer = ("concentration",), True, 1.0, OfShares
-    support, torch_class = "rows of positive values that sum to 1", torch.distributions.Dirichlet
+    support = (
+        "rows of positive values that sum to 1, with zeros where a concentration is frozen at 1"
+    )
+    torch_class, shapes = torch.distributions.Dirichlet, ((0.0, "concentration"),)
     sharpness: ClassVar = {"concentration": 0.5}
     concentration, log_concentration = Reading(), Reading("concentration")
 
@@ -107,7 +111,7 @@ def _paired(concentration1: Tensor, concentration0: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(concentration1, concentration0), -1).exp()
 
 
-class Beta(ExponentialFamily):
+class Beta(PowerEnds, ExponentialFamily):
     """Independent values between 0 and 1, with mean concentration1 / (the sum of the two).
 
     >>> Beta(concentration1=2.0, concentration0=1.0)([0.25, 1.5]).exp().detach()
@@ -115,7 +119,11 @@ class Beta(ExponentialFamily):
     """
 
     closed_form, safe, n_terms = ("concentration1", "concentration0"), 0.5, 2
-    support = "values strictly between 0 and 1: model the ends with a PointMass beside it"
+    support = (
+        "values strictly between 0 and 1, or at an end whose concentration is frozen at 1: "
+        "otherwise model the ends with a PointMass beside it"
+    )
+    shapes = (0.0, "concentration1"), (1.0, "concentration0")
     torch_class, scorer = torch.distributions.Beta, OfFractions
     sharpness: ClassVar = {"concentration1": 0.25, "concentration0": 0.25}
     concentration1, log_concentration1 = Reading(), Reading("concentration1")

@@ -18,12 +18,16 @@ from ..parameters import LONGEST_LOG_STEP, Information, Joint, Positive, Slot
 from ..special import gamma_tails, inverse_digamma, inverse_digamma_gap, log1m_exp
 from .arguments import Argument, Common, Reading
 from .columnwise import Columnwise
+from .ends import PowerEnds
 from .exponential import LARGEST_CONCENTRATION, ExponentialFamily, units
 
 __all__ = ["Exponential", "Gamma", "Weibull"]
 
 _CEILING = math.log(LARGEST_CONCENTRATION)
-_POSITIVE = "positive values: model zeros with a PointMass beside it"
+_POSITIVE = (
+    "positive values, or zeros too if its concentration is frozen at 1: otherwise model zeros "
+    "with a PointMass beside it"
+)
 
 
 def _is_positive(x: Tensor) -> Tensor:
@@ -79,7 +83,7 @@ class Exponential(ExponentialFamily):
         return x ** (1 / 3)  # nearly normal
 
 
-class Gamma(ExponentialFamily):
+class Gamma(PowerEnds, ExponentialFamily):
     """Independent positive values with mean a / b.
 
     log p(x) = Σⱼ (aⱼ - 1) log xⱼ - bⱼ xⱼ + aⱼ log bⱼ - log Γ(aⱼ), for concentration a and rate b.
@@ -90,6 +94,7 @@ class Gamma(ExponentialFamily):
 
     closed_form, safe, n_terms, scorer = ("concentration", "rate"), 1.0, 2, OfLogs
     support, torch_class = _POSITIVE, torch.distributions.Gamma
+    shapes = ((0.0, "concentration"),)
     sharpness: ClassVar = {"concentration": 0.5}
     concentration, log_concentration = Reading(), Reading("concentration")
     rate, log_rate = Reading(), Reading("rate")
@@ -166,7 +171,7 @@ class Gamma(ExponentialFamily):
         return x.log()
 
 
-class Weibull(Columnwise):
+class Weibull(PowerEnds):
     """Independent lifetimes with P(X > x) = exp(-(x / scale)^concentration). Fitted by gradient.
 
     >>> round(Weibull(scale=1.0, concentration=2.0)(1.0).exp().item(), 4)
@@ -174,6 +179,7 @@ class Weibull(Columnwise):
     """
 
     safe, support, torch_class = 1.0, _POSITIVE, torch.distributions.Weibull
+    shapes = ((0.0, "concentration"),)
     sharpness: ClassVar = {"concentration": 1.0}
     scale, log_scale = Reading(), Reading("scale")
     concentration, log_concentration = Reading(), Reading("concentration")
