@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..data import Rows
 from ..families.arguments import Shape
+from ..families.imputed import refuse_partial_rows
 from ..hooks import Hooks
 from ..model import Model
 from ..parameters import Device, Slot
@@ -21,7 +22,8 @@ class Censored(Composite):
 
     For "right" and "left" they are `(value, observed)`: where `observed` is 0, the true value is
     above `value`, or at most `value`. For "interval" they are `(low, high)`, with the true value
-    in (low, high]; either may be infinite, and equal ends are an exact value.
+    in (low, high]; either may be infinite, and equal ends are an exact value. Draws, and the
+    mean that `expectation` gives, are exact values.
 
     >>> import torchem as te
     >>> Censored(te.Exponential(rate=2.0))([[3.0, 0.0]]).detach()
@@ -120,8 +122,16 @@ class Censored(Composite):
         self, index: Tensor, generator: torch.Generator | None, given: Tensor | None
     ) -> Tensor:
         """Draws are observed exactly."""
-        value = self.base.generate(index, generator, given)
-        return torch.cat([value, value if self.kind == "interval" else torch.ones_like(value)], 1)
+        return self._observed(self.base.generate(index, generator, given))
+
+    def _observed(self, value: Tensor) -> Tensor:
+        return torch.cat([value, value if self.kind == "interval" else torch.ones_like(value)], -1)
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        """The base's mean, as an exact value."""
+        if self.kind == "interval":
+            refuse_partial_rows("Censored", rows)
+        return self._observed(self.base.fill(rows.but(x=rows.x[:, :1]), shares, axes))
 
     def _malformed(self, x: Tensor) -> Tensor:
         first, second = x.unbind(-1)

@@ -5,19 +5,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributions, nn
-from torch.distributions import ComposeTransform, ExpTransform, Transform
+from torch.distributions import AffineTransform, ComposeTransform, ExpTransform, Transform
 from typing_extensions import Unpack
 
 from ..data import Rows
 from ..families import Normal, monomials
 from ..families.arguments import Common, Reading, Shape
+from ..families.base import average
 from ..families.covariance import Scatter
 from ..families.elliptical import Elliptical
+from ..families.imputed import refuse_partial_rows, refuse_undefined
 from ..kernels import Fused, select_host
 from ..model import Model
 from ..numerics import all_finite, all_hold, holds_at_ends, weighted_total
 from ..parameters import Device, Positive, Slot
 from .base import Composite, assemble
+from .means import Chain, chain_of, mean_of, nonlinear_mean
 
 __all__ = ["LogNormal", "Transformed"]
 
@@ -30,6 +33,11 @@ class Transformed(Composite):
 
     `transform` is an invertible `torch.distributions.Transform`, or a list to apply in order. It
     is not fitted.
+
+    `expectation` and `impute` give the mean of x. It is exact for an affine map and for the
+    exponential of a normal. Otherwise it is integrated, to about 8 digits, or to about 4 for a
+    transform that mixes columns, which needs normal components. It is infinite if one tail
+    diverges, and an error if both do.
 
     >>> import torchem as te
     >>> shifted = Transformed(te.Exponential(rate=1.0), distributions.AffineTransform(5.0, 2.0))
@@ -169,7 +177,18 @@ class Transformed(Composite):
         return base and distributions.TransformedDistribution(base, self.transform.parts)
 
     def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
-        return self.transform(self.base.fill(self.view(0, rows), shares, axes))
+        chain, own = self._inside(rows)
+        if all(isinstance(step, AffineTransform) for step in chain):
+            return self.transform(self.base.fill(own, shares, axes))
+        means = mean_of(self.base, chain, own)
+        refuse_undefined(type(self).__name__, means, rows, shares)
+        return average(means, shares, axes)
+
+    def _inside(self, rows: Rows) -> tuple[Chain, Rows]:
+        """The transform's steps, and the rows to impute before them."""
+        if not self._by_column:
+            refuse_partial_rows(type(self).__name__, rows)
+        return list(chain_of(self.transform)), self.view(0, rows)
 
     def narrow(self, columns: list[int], known: Rows | None) -> None:
         if not self._by_column or self.transform.forward_shape((1,)) != (1,):
@@ -194,6 +213,12 @@ class Transformed(Composite):
 
     def extra_repr(self) -> str:
         return f"transform={self.transform.parts}"
+
+
+@nonlinear_mean.register
+def _of_transformed(model: Transformed, chain: Chain, rows: Rows) -> Tensor:
+    inner, own = model._inside(rows)
+    return mean_of(model.base, inner + chain, own)
 
 
 class _OfLogs(Normal):

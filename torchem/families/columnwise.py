@@ -16,6 +16,7 @@ from ..numerics import all_hold, dense, holds_at_ends
 from ..parameters import Slot
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family, average
+from .imputed import refuse_partial_rows
 
 __all__ = ["Columnwise", "Screened", "is_count"]
 
@@ -57,6 +58,7 @@ class Columnwise(Family):
     draws_by_table = False
     # Completes "A Poisson takes only ...".
     support = "finite values"
+    interval = (-math.inf, math.inf)
     torch_class: ClassVar[Any] = None
 
     def __init__(self, common: Common, *arguments: Argument, event: tuple[int, ...] = ()) -> None:
@@ -80,6 +82,10 @@ class Columnwise(Family):
         """The mean of each entry."""
         raise self._lacks("its mean")
 
+    def ends(self, **raws: Tensor) -> tuple[Any, Any]:
+        """The least and greatest value of each entry, for a density."""
+        return self.interval
+
     def for_draws(self, **raws: Tensor) -> dict[str, Tensor]:
         """What `simulate` takes, worked out for each model and not for each draw."""
         return raws
@@ -87,6 +93,11 @@ class Columnwise(Family):
     def simulate(self, generator: torch.Generator | None, **raws: Tensor) -> Tensor:
         """One draw for each row of the values."""
         raise self._lacks("draw()")
+
+    @property
+    def title(self) -> str:
+        """Its name in messages."""
+        return type(self).__name__
 
     def integrates(self, rows: Rows) -> bool:
         return self.missing or rows.plan.gaps
@@ -284,6 +295,8 @@ class Columnwise(Family):
         return result if self.joint else distributions.Independent(result, 1)
 
     def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        if self.joint:
+            refuse_partial_rows(self.title, rows)
         return average(self.expected(**self.raws(rows.given)), shares, axes)
 
     def narrow(self, columns: list[int], known: Rows | None) -> None:
@@ -307,7 +320,7 @@ class Columnwise(Family):
         if self.joint:  # blame the entry that breaks the rule, where one does
             odd = ~self.supports_entries(x)
             bad = bad & (odd | ~odd.any(-1, keepdim=True))
-        return bad.expand_as(x), f"A {type(self).__name__} takes only {self.support}."
+        return bad.expand_as(x), f"A {self.title} takes only {self.support}."
 
     def supports_entries(self, x: Tensor) -> Tensor:
         """For a joint family, the entries that are not at fault by themselves."""

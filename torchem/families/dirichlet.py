@@ -123,7 +123,7 @@ class Beta(PowerEnds, ExponentialFamily):
         "values strictly between 0 and 1, or at an end whose concentration is frozen at 1: "
         "otherwise model the ends with a PointMass beside it"
     )
-    shapes = (0.0, "concentration1"), (1.0, "concentration0")
+    interval, shapes = (0.0, 1.0), ((0.0, "concentration1"), (1.0, "concentration0"))
     torch_class, scorer = torch.distributions.Beta, OfFractions
     sharpness: ClassVar = {"concentration1": 0.25, "concentration0": 0.25}
     concentration1, log_concentration1 = Reading(), Reading("concentration1")

@@ -55,6 +55,9 @@ class Uniform(_Fixed):
     def expected(self, low: Tensor, high: Tensor) -> Tensor:
         return (low + high) / 2
 
+    def ends(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return low, high
+
     def simulate(self, generator: torch.Generator | None, low: Tensor, high: Tensor) -> Tensor:
         return low.lerp(high, draw_like("uniform", low, generator))
 

@@ -43,6 +43,7 @@ class Exponential(ExponentialFamily):
 
     closed_form, conjugate, safe = ("rate",), "rate", 1.0
     support, torch_class = "values of at least 0", torch.distributions.Exponential
+    interval = (0.0, math.inf)
     sharpness: ClassVar = {"rate": 1.0}
     rate, log_rate = Reading(), Reading("rate")
 
@@ -94,7 +95,7 @@ class Gamma(PowerEnds, ExponentialFamily):
 
     closed_form, safe, n_terms, scorer = ("concentration", "rate"), 1.0, 2, OfLogs
     support, torch_class = _POSITIVE, torch.distributions.Gamma
-    shapes = ((0.0, "concentration"),)
+    interval, shapes = (0.0, math.inf), ((0.0, "concentration"),)
     sharpness: ClassVar = {"concentration": 0.5}
     concentration, log_concentration = Reading(), Reading("concentration")
     rate, log_rate = Reading(), Reading("rate")
@@ -179,7 +180,7 @@ class Weibull(PowerEnds):
     """
 
     safe, support, torch_class = 1.0, _POSITIVE, torch.distributions.Weibull
-    shapes = ((0.0, "concentration"),)
+    interval, shapes = (0.0, math.inf), ((0.0, "concentration"),)
     sharpness: ClassVar = {"concentration": 1.0}
     scale, log_scale = Reading(), Reading("scale")
     concentration, log_concentration = Reading(), Reading("concentration")
