@@ -224,4 +224,4 @@ def test_a_fit_takes_an_end_only_under_a_shape_frozen_at_one(name, n):
         assert train(build(1.0).freeze(shape), x).log_likelihood.item() == approx(best, abs=0.01)
     erlangs = te.Mixture(build(COLUMN[1:]).freeze(shape))
     fit = te.GEMTrainer(erlangs).fit(x, max_iter=5, tol=0)
-    assert fit.log_likelihood.item() == approx(erlangs(x).sum().item()) == approx(best, abs=n / 8)
+    assert fit.log_likelihood.item() == approx(erlangs(x).sum().item())

@@ -1,5 +1,7 @@
 """`expectation` and `impute` give means, beside SciPy."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -28,9 +30,7 @@ def softplus(y):
 def integral(f, law):
     """Between quantiles, so that no scale is missed."""
     cuts = np.unique([*law.ppf([0, 1e-9, 0.01, 0.5, 0.99, 1 - 1e-9, 1]), max(0, law.ppf(0))])
-    pieces = (
-        integrate.quad(lambda y: f(y) * law.pdf(y), *ab, epsabs=0) for ab in zip(cuts, cuts[1:])
-    )
+    pieces = (integrate.quad(lambda y: f(y) * law.pdf(y), *ab, epsabs=0) for ab in pairwise(cuts))
     return sum(piece[0] for piece in pieces)
 
 

@@ -169,37 +169,38 @@ def _by_parts(
         log_integral(partial(integrand, side), median, end.detach(), scale).exp()
         for side, end in enumerate(ends)
     )
-    rises, y = torch.ones_like(median), median
-    with torch.enable_grad():  # not every transform knows its sign
-        for step in chain:
-            y = step(x := y.detach().requires_grad_())
-            slope = torch.autograd.grad(y.sum(), x)[0]
-            rises = rises.where(~(slope < 0), -rises)
-    return f(median) + rises * (above - below)
+    # Not every transform knows its sign, but each of torch's takes these two values.
+    pair = median.new_tensor([[0.4], [0.6]]).expand(2, median.shape[-1])
+    sign = math.prod(step(pair).diff(dim=0).sign() for step in chain)
+    return f(median) + sign * (above - below)
 
 
 @nonlinear_mean.register
 def _of_columns(model: Columnwise, chain: Chain, rows: Rows) -> Tensor:
     if model.joint or _mixes_columns(chain):
         return nonlinear_mean.dispatch(object)(model, chain, rows)
-    function = _of_counts if model.discrete else _of_density
-    return _in_chunks(
-        partial(function, model, chain), model, _OTHER_ENTRIES, **model.raws(rows.given)
-    )
+    raws = model.raws(rows.given)
+    if model.discrete:
+        return _in_chunks(partial(_of_counts, model, chain), model, _OTHER_ENTRIES, **raws)
+
+    def of_density(_median: Tensor, **own: Tensor) -> Tensor:
+        low, high = (torch.zeros_like(_median) + end for end in model.ends(**own))
+        return _by_parts(chain, partial(model.tails, **own), _median, (low, high))
+
+    return _in_chunks(of_density, model, _OTHER_ENTRIES, _median=_median_of(model, raws), **raws)
 
 
-def _of_density(family: Columnwise, chain: Chain, /, **raws: Tensor) -> Tensor:
-    first = next(iter(raws.values()))
-    zeros = first.new_zeros(len(first), family.n_features)
-    low, high = (zeros + end for end in family.ends(**raws))
-    with torch.no_grad():  # bisect over every order of magnitude, of both signs
-        place, step = zeros, 700.0
-        for _ in range(60):
-            median = (place.sign() * (place.abs() - 700).exp()).clamp(low, high)
-            lower, upper = family.tails(median, **raws)
-            rises = (median == low) | ((upper > lower) & (median < high))
-            place, step = place + step * (2 * rises.double() - 1), step / 2
-    return _by_parts(chain, partial(family.tails, **raws), median, (low, high))
+@torch.no_grad()
+def _median_of(family: Columnwise, raws: dict[str, Tensor]) -> Tensor:
+    """By bisection over every order of magnitude, of both signs."""
+    place = torch.zeros(family.n_features, dtype=torch.float64, device=family.device)
+    (low, high), step = (place + end for end in family.ends(**raws)), 700.0
+    for _ in range(60):
+        median = (place.sign() * (place.abs() - 700).exp()).clamp(low, high)
+        lower, upper = family.tails(median, **raws)
+        rises = (median == low) | ((upper > lower) & (median < high))
+        place, step = place + step * (2 * rises.double() - 1), step / 2
+    return median
 
 
 def _of_counts(family: Columnwise, chain: Chain, /, **raws: Tensor) -> Tensor:

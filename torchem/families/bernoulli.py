@@ -133,7 +133,7 @@ class Bernoulli(ExponentialFamily):
 class Binomial(Bernoulli):
     """Independent counts of successes in `total_count` trials, which is one number or one a column.
 
-    Where the trials differ between rows, use a `Multinomial` of successes and failures.
+    Where the trials differ between rows, fit a `Multinomial` to (successes, failures).
 
     >>> round(Binomial(total_count=10**7, probs=0.001)(1e4).item(), 5)
     -5.52362

@@ -95,7 +95,7 @@ class Columnwise(Family):
         raise self._lacks("draw()")
 
     @property
-    def title(self) -> str:
+    def _title(self) -> str:
         """Its name in messages."""
         return type(self).__name__
 
@@ -147,6 +147,10 @@ class Columnwise(Family):
     def gapless_backend(self, rows: Rows) -> Any:
         """For the host's kernels that cannot integrate NaN out."""
         return None if self.integrates(rows) else self._host_backend(rows)
+
+    def needs_limits(self, rows: Rows) -> bool:
+        """Whether an entry at an end of the support scores a limit, which no kernel takes."""
+        return False
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
         raise NotImplementedError
@@ -296,7 +300,7 @@ class Columnwise(Family):
 
     def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
         if self.joint:
-            refuse_partial_rows(self.title, rows)
+            refuse_partial_rows(self._title, rows)
         return average(self.expected(**self.raws(rows.given)), shares, axes)
 
     def narrow(self, columns: list[int], known: Rows | None) -> None:
@@ -320,7 +324,7 @@ class Columnwise(Family):
         if self.joint:  # blame the entry that breaks the rule, where one does
             odd = ~self.supports_entries(x)
             bad = bad & (odd | ~odd.any(-1, keepdim=True))
-        return bad.expand_as(x), f"A {self.title} takes only {self.support}."
+        return bad.expand_as(x), f"A {self._title} takes only {self.support}."
 
     def supports_entries(self, x: Tensor) -> Tensor:
         """For a joint family, the entries that are not at fault by themselves."""

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..data import Rows
-from ..kernels import Fused
 from ..numerics import holds_at_ends, may_hold
 from ..parameters import Slot
 from .columnwise import Columnwise
@@ -41,15 +40,15 @@ class PowerEnds(Columnwise):
             return False
 
         def touches() -> bool:
-            return not holds_at_ends(self._is_interior, rows.x) and may_hold(self._at_ends(rows.x))
+            inside = self.supports_entries if self.joint else self.supports
+            if holds_at_ends(inside, rows.x):
+                return False
+            return any(may_hold(rows.x == end) for end, _ in self.shapes)
 
         return rows.remember((self.token, "touches"), touches)
 
-    def _is_interior(self, x: Tensor) -> Tensor:
-        return self.supports_entries(x) if self.joint else self.supports(x)
-
-    def _at_ends(self, x: Tensor) -> Tensor:
-        return torch.stack([x == end for end, _ in self.shapes]).any(0)
+    def needs_limits(self, rows: Rows) -> bool:
+        return self._may_count_ends(rows) and any((rows.x == end).any() for end, _ in self.shapes)
 
     def _moved_inside(self, rows: Rows) -> Rows:
         def compute() -> Rows:
@@ -83,12 +82,6 @@ class PowerEnds(Columnwise):
     def plain_statistics(self, rows: Rows, shares: Tensor) -> Any:
         own = self._moved_inside(rows) if self._may_count_ends(rows) else rows
         return super().plain_statistics(own, shares)
-
-    def fuse(self, rows: Rows, log_weights: Tensor | None = None) -> Fused | None:
-        """No kernel takes the limits."""
-        if self.fuses(rows) and self._may_count_ends(rows) and self._at_ends(rows.x).any():
-            return None
-        return super().fuse(rows, log_weights)
 
     def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
         for end, name in self.shapes:

@@ -192,6 +192,8 @@ class ExponentialFamily(Columnwise):
 
     def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
         wide, in_tiles = rows.x.dtype == torch.float64, self._has_terms_in_tiles(rows)
+        if not in_tiles and self.needs_limits(rows):
+            return None
         linear, n_terms, dtype = self._kernel_linear(
             log_weights, self.integrates(rows), wide, in_tiles
         )

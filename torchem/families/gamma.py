@@ -215,7 +215,10 @@ class Weibull(PowerEnds):
 
     backend = Columnwise.gapless_backend
 
-    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused:
+    def bind(self, backend: Any, rows: Rows, log_weights: Tensor) -> Fused | None:
+        if self.needs_limits(rows):
+            return None
+
         def of_logs() -> tuple[Tensor, Tensor]:
             x, _, verdict = self.screen(rows.x, False)
             logs = x.double().log()  # a large concentration would magnify float32's rounding

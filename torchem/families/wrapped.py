@@ -1,30 +1,29 @@
 """Any class of `torch.distributions`, as a family that is fitted by gradient."""
 
+import itertools
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributions, nn
 from torch.distributions import Distribution, constraints, transform_to
 
 from ..data import Rows
-from ..hooks import Seen, Share, Start
-from ..numerics import finite
-from ..parameters import (
-    LONGEST_LOG_STEP,
-    Constraint,
-    Information,
-    Positive,
-    Simplex,
-    Slot,
-)
+from ..model import Model
+from ..parameters import LONGEST_LOG_STEP, Constraint, Positive, Simplex, Slot, as_value
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
 from .base import Family
-from .columnwise import Columnwise
+from .torch_classes import (
+    arguments_of,
+    base_of,
+    construct,
+    is_real,
+    learned_arguments,
+)
+from .torch_start import TorchStart
+from .torch_steps import TorchSteps
 
 __all__ = ["FromTorch", "from_torch"]
-
-# Of these sets of arguments a constructor takes one.
-_ALTERNATIVES = (("probs", "logits"), ("scale_tril", "covariance_matrix", "precision_matrix"))
 
 
 class _Mapped(Constraint):
@@ -56,73 +55,153 @@ class _Mapped(Constraint):
 
 
 def _constraint(constraint: Any) -> Constraint:
-    base = getattr(constraint, "base_constraint", constraint)
-    if isinstance(base, type(constraints.real)):
+    if constraints.is_dependent(constraint) or is_real(constraint):
         return Constraint()
+    base = base_of(constraint)
     if getattr(base, "lower_bound", None) == 0 and not hasattr(base, "upper_bound"):
         return Positive()
     return _Mapped(constraint)
 
 
-def _declared(kind: type[Distribution]) -> dict[str, Any]:
-    """The constraint on each argument. Some classes make them in a property."""
-    declared = kind.arg_constraints
-    if not isinstance(declared, dict):
-        raise TypeError(
-            f"The ranges of {kind.__name__}'s arguments depend on each other, so no gradient "
-            "could keep to them. Subclass torchem.Family for it."
-        )
-    return declared
+def _axes(constraint: Any) -> int:
+    return 0 if constraints.is_dependent(constraint) else constraint.event_dim
 
 
-class FromTorch(Columnwise):
+def _event_axes(kind: type[Distribution]) -> int:
+    try:
+        return kind.support.event_dim  # type: ignore[attr-defined]
+    except (AttributeError, NotImplementedError):  # only an instance knows
+        return 0
+
+
+def _constant(name: str, value: Any, is_number: bool) -> Any:
+    """An array in float64 on the host, without the leading axes along which it only repeats."""
+    if isinstance(value, nn.Module):
+        raise TypeError(f"{name} is a constant, so it cannot be a module.")
+    if name == "temperature" and isinstance(value, int | float):  # torch takes only a tensor
+        value = torch.tensor(value, dtype=torch.float64, device="cpu")
+    if not (hasattr(value, "shape") or (is_number and isinstance(value, list | tuple))):
+        return value
+    if not isinstance(value, Tensor) and getattr(value, "ndim", 1) == 0:
+        return value.item()
+    tensor: Any = as_value(value, name)
+    while is_number and tensor.ndim > 1 and (tensor == tensor[0]).all():
+        tensor = tensor[0]
+    return tensor
+
+
+class FromTorch(TorchStart, TorchSteps):
     """See `from_torch`."""
 
-    branches = True
-
     def __init__(self, kind: type[Distribution], common: Common, values: dict[str, Any]) -> None:
-        declared = dict(_declared(kind))
-        for names in _ALTERNATIVES:
-            chosen = next((name for name in names if name in values), names[0])
-            declared = {k: v for k, v in declared.items() if k not in names or k == chosen}
-        learned = {
-            k: v
-            for k, v in declared.items()
-            if not constraints.is_dependent(v) and not v.is_discrete
-        }
-        support: Any = kind.support
-        try:
-            joint = support.event_dim == 1
-        except (AttributeError, NotImplementedError):
-            joint = False
-        axes = {k: max(v.event_dim + (not joint), 1) for k, v in learned.items()}
+        event_axes = _event_axes(kind)
+        side = self._side(kind, common, values) if event_axes == 2 else 0
+        learned = learned_arguments(kind, values, side)
+        numbers: Any = kind.arg_constraints if isinstance(kind.arg_constraints, dict) else ()
+        held = {k: _constant(k, v, k in numbers) for k, v in values.items() if k not in learned}
+        example, ordered = self._try(kind, learned, held, side)
+        # An older Wishart knows the bound on its df only once it is built.
+        learned |= {k: example.arg_constraints[k] for k in learned if k not in ordered}
+        joint, size = bool(example.event_shape), side or None
+        if len(example.event_shape) > 2 or len(set(example.event_shape)) > 1:
+            raise TypeError(
+                f"An event of {kind.__name__} has shape {tuple(example.event_shape)}, but a row "
+                "holds only numbers, one vector or one square matrix."
+            )
+        # A class may take vectors where it declares numbers, and have longer events than those.
+        vectors = joint and not example.batch_shape
+        scalars = [k for k, v in learned.items() if joint and not vectors and not _axes(v)]
+        axes = {k: max(_axes(v) + (not joint), 1) for k, v in learned.items()}
         arguments = {
-            k: Argument(_constraint(v), {k: values.get(k)}, joint and not v.event_dim, noise=0.1)
+            k: Argument(
+                _constraint(v),
+                {k: values.get(k)},
+                k in scalars,
+                noise=0.1,
+                around=2.0 * ordered.index(k) if k in ordered else 0.0,
+            )
             for k, v in learned.items()
         }
-        found = (size for k, one in arguments.items() for size in one.sizes(-axes[k]))
-        d = resolve_size("n_features", common.get("n_features"), *found)
+        found = [size for k, one in arguments.items() for size in one.sizes(-axes[k])]
+        longer = example.event_shape[0] - 1 if vectors else 0
+        if side:
+            d, size = side * side, resolve_size("The side of a matrix", side, *found)
+        else:
+            found = [size + longer for size in found]
+            if not joint:
+                found += example.batch_shape[-1:]
+            elif len(scalars) == len(learned):  # a constant sets it
+                found += example.event_shape
+            d = resolve_size("n_features", common.get("n_features"), *found, default=1 + longer)
+            size = d - longer
         batch = resolve_batch(
             common.get("batch_shape"), *(one.batch(axes[k]) for k, one in arguments.items())
         )
-        placement, slots = placement_of(common, *values.values()), {}
+        placement, slots = placement_of(common, *(values.get(name) for name in learned)), {}
         for name, one in arguments.items():
             own = one.sizes() if axes[name] > 1 else ()
             if axes[name] > 1 and not own and not joint:
                 raise TypeError(f"Give {name}, to show its size.")
-            slots[name] = one.build(batch, (d, *(own or (d,)))[: axes[name]], placement)
+            slots[name] = one.build(batch, (size, *(own or (size,)))[: axes[name]], placement)
         Family.__init__(self, d, batch, **slots)
         self.kind, self.joint, self.missing = kind, joint, common.get("missing", False)
-        self.scalars = tuple(name for name, one in arguments.items() if one.scalar)
-        self.held = {name: value for name, value in values.items() if name not in learned}
-        # The support of a single model stands for all, unless it moves with the parameters.
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            example = self._example()
-        self.discrete, self.moving = (
-            example.support.is_discrete,
-            isinstance(support, property) and not self.held,
+        self.held, self.scalars, self.ordered, self.side = held, tuple(scalars), ordered, side
+        self.discrete, self.smooth = example.support.is_discrete, kind is not distributions.Laplace
+        self.support = "finite values" if self.traits.moving else f"values in {example.support}"
+        if not self.has_modules and ordered:
+            valid = self._is_valid(self._distribution(**self.constants()))
+            placeholders = any(slot.is_placeholder for slot in slots.values())
+            if not (placeholders or torch.as_tensor(valid).all()):
+                raise ValueError(f"The values of {list(ordered)} must increase in that order.")
+
+    @staticmethod
+    def _side(kind: type[Distribution], common: Common, values: dict[str, Any]) -> int:
+        """Of a matrix event: from n_features, a matrix among the values, or `dim`."""
+        if (d := common.get("n_features")) is not None:
+            if math.isqrt(d) ** 2 != d:
+                raise ValueError(f"A row holds a square matrix, so n_features cannot be {d}.")
+            return math.isqrt(d)
+        for name in ("scale_tril", "covariance_matrix", "precision_matrix"):
+            if name in values and not isinstance(values[name], nn.Module):
+                return as_value(values[name], name).shape[-1]  # type: ignore[union-attr]
+        if "dim" in values:
+            return values["dim"]
+        raise TypeError(
+            f"A row holds one matrix of {kind.__name__}, flattened. Give its size: dim if the "
+            "class takes it, or else n_features, the number of its entries."
         )
-        self.support = f"values in {example.support}"
+
+    @staticmethod
+    def _try(
+        kind: type[Distribution],
+        learned: dict[str, Any],
+        held: dict[str, Any],
+        side: int,
+    ) -> tuple[Any, tuple[str, ...]]:
+        """An instance, and the order of the arguments that bound each other.
+
+        The instance has a batch of one model, and arguments whose own axes are of size 1 or `side`.
+        """
+        dependent = [name for name, one in learned.items() if constraints.is_dependent(one)]
+        for ordered in itertools.permutations(dependent):
+            trial = {}
+            for name, one in learned.items():
+                raw = 2.0 * ordered.index(name) if name in ordered else math.log(side + 2)
+                shape = (1, *(side or 1,) * _axes(one))
+                trial[name] = _constraint(one).to_value(
+                    torch.full(shape, raw, dtype=torch.float64, device="cpu")
+                )
+            example = construct(kind, held | trial)
+            checks = ((example.arg_constraints[name], trial[name]) for name in ordered)
+            if all(constraints.is_dependent(one) or one.check(v).all() for one, v in checks):
+                break
+        else:
+            raise TypeError(f"No order of {dependent} meets the constraints of {kind.__name__}.")
+        if len(example.batch_shape) > 1:
+            raise ValueError(
+                f"The constants of {kind.__name__} must be single numbers, or one for each column."
+            )
+        return example, ordered
 
     def __getattr__(self, name: str) -> Any:
         slots = self.__dict__.get("_modules", {}).get("slots", ())
@@ -134,146 +213,64 @@ class FromTorch(Columnwise):
             else slots[name].module
         )
 
-    def _distribution(self, **raws: Tensor) -> Any:
-        return self.kind(**self.torch_arguments(**raws), validate_args=False)
-
-    def _example(self) -> Any:
-        zeros = {
-            name: torch.zeros(slot.event_shape, dtype=torch.float64, device=self.device)
-            for name, slot in self.slots.items()
+    def narrow(self, columns: list[int], known: Rows | None) -> None:
+        d = self.n_features
+        super().narrow(columns, known)
+        self.held = {
+            name: value[columns] if getattr(value, "shape", ()) == (d,) else value
+            for name, value in self.held.items()
         }
-        return self._distribution(**zeros)
-
-    def torch_arguments(self, **raws: Tensor) -> dict[str, Any]:
-        values = super().torch_arguments(**raws)
-        held = {
-            k: v.to(self.device, torch.float64) if isinstance(v, Tensor) else v
-            for k, v in self.held.items()
-        }
-        return held | {k: v[..., 0] if k in self.scalars else v for k, v in values.items()}
-
-    @property
-    def torch_class(self) -> Any:
-        return self.kind
-
-    def supports(self, x: Tensor) -> Tensor:
-        real = x.isfinite().all(-1, True) if self.joint else x.isfinite()
-        return real if self.moving else real & self._example().support.check(x).view_as(real)
-
-    def screen(self, x: Tensor, integrates: bool) -> Any:
-        screened = super().screen(x, integrates)
-        if screened.inside is None:
-            return screened
-        # No constant lies in every support, so a draw stands in.
-        with torch.no_grad():
-            safe = self._draw(self._example(), 0).to(x)
-        return screened._replace(x=x.where(screened.inside, safe))
-
-    def log_pdf(self, x: Tensor, **raws: Tensor) -> Tensor:
-        distribution = self._distribution(**raws)
-        if not self.moving:
-            scores = distribution.log_prob(x)
-            return scores.unsqueeze(-1) if self.joint else scores
-        inside = distribution.support.check(x)
-        with torch.no_grad():
-            safe = self._draw(distribution, 0)
-        return distribution.log_prob(x.where(inside, safe)).where(inside, -torch.inf)
-
-    def log_tails(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        x, inside, _ = self.screen(rows.x.double(), True)
-        lower = self._distribution(**self.raws(rows.given)).cdf(x)
-        if inside is not None:
-            lower = lower.where(inside, (rows.x > x).double())
-        lower, upper = (t[..., 0].clamp_min(1e-300).log() for t in (lower, 1 - lower))
-        return lower, upper
-
-    def expected(self, **raws: Tensor) -> Tensor:
-        return self._distribution(**raws).mean
-
-    def centres(self) -> Tensor | None:
-        loc = self.slots["loc"] if "loc" in self.slots else None  # noqa: SIM401
-        return (
-            loc.read()
-            if isinstance(loc, Slot) and not loc.is_placeholder and self._is_located()
-            else None
-        )
-
-    def _is_located(self) -> bool:
-        support = self._example().support
-        return isinstance(getattr(support, "base_constraint", support), type(constraints.real))
-
-    def _draw(self, distribution: Distribution, seed: int) -> Tensor:
-        device = self.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            home = (
-                torch.cuda.default_generators[device.index]
-                if device.type == "cuda"
-                else torch.default_generator
-            )
-            home.manual_seed(seed)
-            return distribution.sample()
-
-    def simulate(self, generator: torch.Generator | None, **raws: Tensor) -> Tensor:
-        seed = torch.randint(2**62, (), generator=generator, device=self.device)
-        return self._draw(self._distribution(**raws), int(seed))
-
-    def guess(self, start: Start, share: Share) -> None:
-        if "loc" in self.slots and self._is_located():
-            count, mean, variance = self.sample_moments(start, share(start.sample))
-            raws = {
-                "loc": mean,
-                **({"scale": finite(variance.log() / 2)} if "scale" in self.slots else {}),
-            }
-            self.update(start.request, count, **raws)
-        super().guess(start, share)
-
-    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
-        """From each row's squared score, exactly, by giving each row its own copy of the values."""
-        assert seen is not None
-        x, inside, _ = self.screened(seen.rows)
-        axis = len(self.batch_shape)
-        raws = {
-            name: raw.detach()
-            .expand(*self.batch_shape, len(x), *raw.shape[axis + 1 :])
-            .requires_grad_()
-            for name, raw in self.raws(seen.rows.given).items()
-        }
-        with torch.enable_grad():
-            terms = self.log_pdf(x, **raws)
-            total = (terms if inside is None else terms.where(inside, 0.0)).sum()
-        scores = torch.autograd.grad(total, list(raws.values()), materialize_grads=True)
-        return self.from_curvatures(
-            {name: score * score for name, score in zip(raws, scores)}, count, seen
-        )
+        vars(self).pop("traits", None)
 
     def extra_repr(self) -> str:
-        return f"{self.kind.__name__}, {super().extra_repr()}"
+        return f"{self._title}, {super().extra_repr()}"
 
 
-def from_torch(distribution: type[Distribution] | Distribution, **keywords: Any) -> FromTorch:
+def from_torch(distribution: type[Distribution] | Distribution, **keywords: Any) -> Any:
     """A trainable family from a class of `torch.distributions`, or from an instance as the start.
 
-    The keywords are the class's arguments, as values or modules, and those of every family.
-    Arguments that are not continuous, such as `total_count`, are passed on as they are.
+    Args:
+        distribution: the class, or an instance whose last batch axis holds the columns.
+            `Independent`, `MixtureSameFamily` and `TransformedDistribution` come as instances, and
+            give the family inside, a `Mixture` and a `Transformed`.
+        keywords: the class's arguments, and those of every family. The continuous ones that
+            `arg_constraints` lists are fitted, and may be values, modules or left out. The others,
+            such as `total_count`, `temperature` and `dim`, are constants.
+
+    A row holds one number for each column, or one vector, or one matrix flattened.
 
     >>> gumbel = from_torch(torch.distributions.Gumbel, loc=0.0, scale=1.0)
     >>> round(gumbel(0.0).item(), 4), list(gumbel.named_slots())
     (-1.0, ['loc', 'scale'])
     """
-    common: Any = {name: keywords.pop(name) for name in Common.__annotations__ if name in keywords}
     if isinstance(distribution, Distribution):
-        kind, names = type(distribution), list(_declared(type(distribution)))
-        for group in _ALTERNATIVES:
-            names = [name for name in names if name not in group[1:] or group[0] not in names]
-        held = (
-            {"total_count": distribution.total_count}
-            if hasattr(distribution, "total_count")
-            else {}
-        )
-        own = {name: getattr(distribution, name).detach() for name in names}
-        return FromTorch(kind, common, held | own | keywords)
+        return _of_instance(distribution, keywords, True)
     if not (isinstance(distribution, type) and issubclass(distribution, Distribution)):
         raise TypeError(
             f"from_torch takes a torch distribution or its class, not {distribution!r}."
         )
+    common: Any = {name: keywords.pop(name) for name in Common.__annotations__ if name in keywords}
     return FromTorch(distribution, common, keywords)
+
+
+def _of_instance(instance: Any, keywords: dict[str, Any], has_columns: bool) -> Model:
+    """Without `has_columns`, every batch axis of an instance of single numbers indexes models."""
+    from ..composites import Mixture, Transformed  # they import the families
+
+    kind = type(instance)
+    if kind is distributions.Independent:
+        if len(instance.event_shape) != 1:
+            raise TypeError(f"A row cannot hold events of shape {tuple(instance.event_shape)}.")
+        return _of_instance(instance.base_dist, keywords, True)
+    if kind is distributions.TransformedDistribution:
+        if not has_columns and not instance.event_shape:
+            raise TypeError("Put the MixtureSameFamily inside the TransformedDistribution.")
+        return Transformed(_of_instance(instance.base_dist, keywords, True), instance.transforms)
+    if kind is distributions.MixtureSameFamily:
+        components = _of_instance(instance.component_distribution, keywords, False)
+        return Mixture(components, logits=instance.mixture_distribution.logits.detach())
+    values = arguments_of(instance, keywords)
+    for name, constraint in instance.arg_constraints.items():
+        if not (has_columns or instance.event_shape) and isinstance(values.get(name), Tensor):
+            values[name] = values[name].unsqueeze(-1 - _axes(constraint))
+    return from_torch(kind, **values, **keywords)
