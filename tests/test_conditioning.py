@@ -32,9 +32,8 @@ def test_a_marginal_times_a_conditional_is_the_joint(name):
     assert conditional.batch_shape == (7,)
     found = it.truth.marginal(known)(x[:, known]) + conditional(x[:, rest]).diagonal()
     assert_close(found, it.truth(x))
-    if name != "log-normal":
-        hidden = x.index_fill(1, torch.tensor(rest), torch.nan)
-        assert_close(it.truth.impute(hidden)[:, rest], conditional.expectation())
+    hidden = x.index_fill(1, torch.tensor(rest), torch.nan)
+    assert_close(it.truth.impute(hidden)[:, rest], conditional.expectation())
 
 
 @pytest.mark.parametrize("name", ["full-gaps", "low_rank-gaps"])

@@ -225,3 +225,22 @@ def test_a_fit_takes_an_end_only_under_a_shape_frozen_at_one(name, n):
     erlangs = te.Mixture(build(COLUMN[1:]).freeze(shape))
     fit = te.GEMTrainer(erlangs).fit(x, max_iter=5, tol=0)
     assert fit.log_likelihood.item() == approx(erlangs(x).sum().item())
+
+
+def test_a_mixture_keeps_an_infinite_density():
+    mixture = te.Mixture(te.Gamma(concentration=COLUMN, rate=1.0))
+    assert mixture(0.0) == np.inf and mixture.posterior(0.0).tolist() == [1, 0, 0]
+
+
+def test_trials_for_each_row_are_not_one_wide_row():
+    trials, successes = np.array([9, 20, 14]), np.array([2, 9, 3])
+    for model in (
+        te.Binomial(total_count=trials),
+        te.from_torch(distributions.Binomial, total_count=trials),
+        te.Normal(covariance=trials, covariance_type="diag").freeze("covariance"),
+    ):
+        for x in (successes, successes.tolist()):
+            with pytest.raises(ValueError, match=r"one row.*Multinomial"):
+                te.mle(model, x)
+    fit = te.em(te.Multinomial(n_features=2), np.stack([successes, trials - successes], 1))
+    assert fit.log_likelihood.item() == approx(stats.binom(trials, 14 / 43).logpmf(successes).sum())

@@ -263,3 +263,30 @@ def test_means_follow_the_class():
     assert logs.expectation().item() == approx(0.25)
     with pytest.raises(ValueError, match="Cauchy has no mean"):
         te.from_torch(td.Cauchy).expectation()
+
+
+@pytest.mark.parametrize("scale", [1e-3, 50.0])
+def test_a_given_edge_moves_to_the_data(scale):
+    x = stats.pareto(2, 0, 3).rvs(300, random_state=0)
+    best = stats.pareto.logpdf(x, *stats.pareto.fit(x, floc=0)).sum()
+    assert total(te.mle(te.from_torch(td.Pareto(scale, 1.0)), x)) == approx(best, abs=1e-3)
+    apart, groups = te.from_torch(td.Uniform(0.0, scale), batch_shape=2), np.arange(300) % 2
+    te.mle(apart, x, groups=groups)
+    assert apart.high[:, 0].tolist() == approx([x[::2].max(), x[1::2].max()])
+
+
+@pytest.mark.parametrize("inner", [(4, 5), (4, 14)])
+def test_supports_in_a_mixture_may_nest_or_overlap(inner):
+    laws = stats.uniform(0, 10), stats.uniform(inner[0], inner[1] - inner[0])
+    x = np.concatenate([law.rvs(150, random_state=i) for i, law in enumerate(laws)])
+    model = te.Mixture(te.from_torch(td.Uniform), 2)
+    assert total(te.mle(model, x)) > np.log(sum(law.pdf(x) for law in laws) / 2).sum()
+    ends = torch.cat([model.components.low, model.components.high]).detach().numpy()
+    assert np.abs(ends - x).min(1).max() < 1e-12
+
+
+def test_a_censored_edge_lies_between_rows():
+    x = np.minimum(stats.uniform(2, 3).rvs(200, random_state=0), 4.0)
+    model = te.Censored(te.from_torch(td.Uniform))
+    te.mle(model, np.stack([x, x < 4], 1))
+    assert model.base.high.item() == approx(x.min() + (4 - x.min()) / (x < 4).mean(), abs=0.01)

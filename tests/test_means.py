@@ -247,3 +247,10 @@ def test_a_transform_that_mixes_columns():
     expected = np.einsum("ijkd,i,j,k", stick(torch.tensor(grid)), *[weights / weights.sum()] * 3)
     assert model.expectation().tolist() == approx(expected, abs=2e-5)
     assert torch.equal(model.expectation(), model.expectation())
+
+
+def test_a_student_t_has_a_mean_only_beyond_one_degree_of_freedom():
+    model = te.StudentT(df=1.0, loc=[2.0, 3.0], scale=1.0)
+    with pytest.raises(ValueError, match="no mean"):
+        model.expectation()
+    assert model.impute([0.0, np.nan]).tolist() == [0, 3]

@@ -34,7 +34,7 @@ _MANY_ENTRIES, _NARROW = 1 << 13, 32
 
 def _exponentiate(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     peak = scores.detach().amax(-2, keepdim=True)
-    shifted = scores - peak.clamp_min(-1e300)
+    shifted = scores.clamp_max(1e300) - peak.clamp(-1e300, 1e300)
     terms = torch.threshold(shifted.clamp_min(_SMALLEST_EXPONENT).exp(), 1e-300, 0.0)
     # The largest term is 1 unless every score is -inf, where this keeps the gradient at 0.
     return peak, terms, terms.sum(-2, keepdim=True).clamp_min(0.5)

@@ -18,6 +18,7 @@ from ..special import beta_tails, digamma_gap, inverse_digamma_gap, log_rising_r
 from .arguments import Argument, Common, Reading
 from .covariance import Scatter
 from .elliptical import Elliptical
+from .imputed import refuse_undefined
 
 __all__ = ["StudentT"]
 
@@ -173,6 +174,12 @@ class StudentT(Elliptical):
         stretch = ((half.log() - log_gamma_draws(half, generator)) / 2).exp()
         largest = torch.finfo(self.dtype).max
         return (centre + noise * stretch).clamp(-largest, largest)
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        freedom = self._freedom(rows.given) + (~rows.x.isnan()).sum(-1)
+        means = torch.where(freedom > 1, 0.0, torch.nan).unsqueeze(-1)
+        refuse_undefined("StudentT with df of at most 1", means, rows, shares)
+        return super().fill(rows, shares, axes)
 
     def narrow(self, columns: list[int], known: Rows | None) -> None:
         if known is None:
