@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from zoo import TRAINERS, Specimen, gem, textbook, values
 
 import torchem as te
 from torchem.data import dataset
+
+SAVED = Path(__file__).parent / "saved"
 
 
 def halving(optimizer):
@@ -123,7 +126,7 @@ def test_bad_files_are_refused_and_kept(tmp_path):
         (whole, te.mle, model, x, "its method"),
         (whole, te.em, te.GaussianMixture(3, 2), x, "its model"),
         (whole, te.em, model, x[1:], "number of rows"),
-        (whole, te.em, model, x + 1, "data or the priors"),
+        (whole, te.em, model, x + 1, "the data has changed"),
     ]
     for contents, train, own, data, message in cases:
         path.write_bytes(contents)
@@ -155,3 +158,130 @@ def test_a_batch_that_goes_bad_leaves_the_last_whole_iteration():
     with pytest.raises(ValueError, match="in batch 1 at its row 0"):
         te.em(model, Spoiling(), callback=lambda progress: seen.append(values(progress.model)))
     assert_close(values(model), seen[-1], atol=0, rtol=0)
+
+
+def student(df=2.0, loc=None, prior=None):
+    return te.StudentT(df=df, loc=loc).freeze("df").set_prior("loc", prior)
+
+
+def by_adam(model, x, **options):
+    return te.mle(model, x, adam, **options)
+
+
+def by_epochs(model, x, max_iter, tol, **options):
+    return te.GEMTrainer(model, n_rows=len(x)).fit(x, epochs=max_iter, batch_size=50, **options)
+
+
+@pytest.mark.parametrize("train", [te.mle, by_adam, by_epochs])
+def test_a_checkpoint_resumes_only_its_own_fit(train, tmp_path):
+    x, weights = torch.randn(200), torch.rand(200) + 0.5
+    options = {"checkpoint": tmp_path / "fit.pt", "max_iter": 3, "tol": 0, "seed": 1}
+    history = train(first := student(), x, sample_weight=weights, **options).history
+    others = [
+        (student(), x.where(torch.arange(200) != 77, 0.5), {}, "data"),
+        (student(), x, {"sample_weight": weights.flip(0)}, "data"),
+        (student(), x, {"seed": 2}, "seed"),
+        (student(df=30.0), x, {}, "value of df"),
+        (student(loc=1.0), x, {}, "value of loc"),
+        (student().assign("loc", [1.0]), x, {}, "value of loc"),
+        (student().unfreeze(), x, {}, "frozen"),
+        (student(prior=lambda loc: -loc.square().sum() - 1), x, {}, "priors"),
+    ]
+    for model, data, changes, cause in others:
+        before = values(model)
+        with pytest.raises(ValueError, match=f"another fit.*{cause}"):
+            train(model, data, **{"sample_weight": weights, **options, **changes})
+        assert_close(values(model), before)
+    loaded, order = student(), torch.randperm(200)
+    loaded.load_state_dict(first.state_dict())
+    for model in (student(), first, loaded):
+        fit = train(model, x[order], sample_weight=weights[order], **options)
+        assert torch.equal(fit.history, history)
+
+
+def test_a_new_process_draws_other_weights_but_not_other_frozen_ones(tmp_path):
+    def fit(seed, data):
+        torch.manual_seed(seed)
+        encoder = torch.nn.Linear(X.shape[1], 2).requires_grad_(False)
+        model = te.Normal(mean=torch.nn.Sequential(torch.nn.Linear(2, 1)))
+        torch.nn.init.normal_(
+            model.mean[0].weight, generator=torch.Generator().manual_seed(next(draws))
+        )
+        trainer = te.GEMTrainer(model, encoder=encoder, encodes="given")
+        return trainer.fit(data, epochs=2, checkpoint=tmp_path / "fit.pt", fields=("x", "given"))
+
+    def loader(y):
+        return DataLoader(torch.utils.data.TensorDataset(y, X), 100, shuffle=True)
+
+    draws = iter(range(9))
+    assert torch.equal(fit(0, loader(X[:, 0])).history, fit(0, loader(X[:, 0])).history)
+    with pytest.raises(ValueError, match=r"value of encoder\.weight"):
+        fit(1, loader(X[:, 0]))
+    with pytest.raises(ValueError, match="data has changed"):
+        fit(0, loader(X[:, 1]))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_numpy_numbers_do_not_spoil_a_checkpoint(version, tmp_path):
+    path, tol = tmp_path / "fit.pt", np.float64(1e-3)
+    if version == 1:
+        saved = torch.load(SAVED / "checkpoint-1-em.pt")
+        saved["state"]["stopping"]["tol"] = tol
+        torch.save(saved, path)
+        x = torch.load(SAVED / "online-0.2.0.pt")["x"].double()
+        assert te.em(te.GaussianMixture(3, 2), x, tol=tol, checkpoint=path).converged
+    else:
+        for _ in range(2):
+            trainer = te.GEMTrainer(
+                te.Normal(), lambda p: torch.optim.SGD(p, np.float32(0.5)), gradient="mean"
+            )
+            assert trainer.fit(X[:, 0], tol=tol, seed=np.int64(1), checkpoint=path).converged
+    assert torch.load(path, weights_only=True)["torchem_checkpoint"] == 2
+
+
+def test_the_keys_of_format_2(tmp_path):
+    """Changing one of these needs a new format and a migration."""
+    te.mle(te.Normal(), X[:, 0], validation=X[:9, 0], checkpoint=tmp_path / "fit.pt")
+    saved = torch.load(tmp_path / "fit.pt")
+    assert saved["identity"]["method"] == "natural gradient"
+    assert {name: " ".join(state) for name, state in saved["state"].items()} == {
+        "watch": "held_out best",
+        "stopping": "tol history may_fall settled fell stalled restarted_at restarted_from",
+        "ascent": "point m_step slope step_length rejections accepted gain memory oldest scale",
+    }
+    (trainer := autoencoder()[0]).step(X)
+    state = trainer.state_dict()
+    parts = {
+        name: {key.partition(".")[0].partition("_")[0] for key in state[name]} for name in state
+    }
+    assert parts == {
+        "network": {"model", "encoder", "whitening", "borrowed"},
+        "online": {"model", "recent", "skipped", "steps", "running"},
+        "stepper": {"kind", "optimizer", "scheduler", "length"},
+    }
+
+
+@pytest.mark.parametrize("train", [te.em, te.mle])
+def test_a_loader_must_give_the_same_rows_on_each_pass(train):
+    x = torch.randn(300, 3).double()
+    drawn = torch.utils.data.RandomSampler(x, replacement=True)
+    for loader in (DataLoader(x, 37, True, drop_last=True), DataLoader(x, 50, sampler=drawn)):
+        with pytest.raises(ValueError, match=r"other rows.*drop_last"):
+            train(model := te.GaussianMixture(2, 3), loader)
+        assert all(slot.is_placeholder for slot in model.find())
+        assert te.GEMTrainer(model).fit(loader, epochs=2).n_iter == 2
+    for loader in (DataLoader(x, 37, drop_last=True), DataLoader(x, 50, True, drop_last=True)):
+        assert train(te.GaussianMixture(2, 3), loader).converged
+
+
+def test_a_distributed_sampler_is_told_each_epoch_across_a_resume(tmp_path):
+    class Sampler(torch.utils.data.DistributedSampler):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+            super().set_epoch(epoch)
+
+    told = []
+    for epochs in (2, 4):
+        loader = DataLoader(X[:, :2], 100, sampler=Sampler(X, 1, 0))
+        te.GEMTrainer(te.Normal(n_features=2)).fit(loader, epochs=epochs, checkpoint=tmp_path / "a")
+    assert told == [0, 1, 2, 3]

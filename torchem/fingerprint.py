@@ -19,9 +19,10 @@ def _mixed(bits: Tensor) -> Tensor:
 def fingerprints(rows: Tensor) -> Tensor:
     """`(..., D)` to `(...)`. Equal values give equal hashes, in any dtype and on any device."""
     values = rows.detach().double() + 0.0  # -0 becomes 0
-    bits = values.where(values == values, torch.nan).contiguous().view(torch.int64)
-    columns = _mixed(torch.arange(1, bits.shape[-1] + 1, device=bits.device))
-    return _mixed(_mixed(bits + columns).sum(-1))
+    # As halves, since two changes of a 64-bit sign would cancel.
+    halves = values.nan_to_num_(torch.nan, torch.inf, -torch.inf).contiguous().view(torch.int32)
+    factors = _mixed(torch.arange(1, halves.shape[-1] + 1, device=halves.device)) | 1
+    return _mixed((halves * factors).sum(-1))
 
 
 def distinct_sample(rows: Tensor, size: int) -> Tensor:

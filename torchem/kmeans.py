@@ -64,6 +64,11 @@ class Metric:
         whiteners = scales.reciprocal().nan_to_num(0.0, 0.0)[which]
         return Metric(whiteners.view(*batch_shape, 1, -1), gaps)
 
+    def ignore_in_half(self, count: int) -> None:
+        """Leave the last `count` columns out of the distances in the batch's second half."""
+        d = self.whitener.shape[-1]
+        self.whitener[len(self.whitener) // 2 :, ..., d - count :] = 0
+
     def _parts(self, points: Rows, centres: Tensor) -> Iterable[Fused | Tensor]:
         if points.x.ndim > 2:
             return [

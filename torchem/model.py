@@ -17,8 +17,10 @@ from .data import (
     Batch,
     Data,
     Fields,
+    Names,
     Rows,
     as_tensor,
+    by_name,
     check_fields,
     column_spread,
     spaced_positions,
@@ -123,8 +125,8 @@ class Model(Tree):
         """`x` with each NaN replaced by its mean given the rest of its row.
 
         The result is `(*rows, *batch_shape, n_features)`. A category gets its most probable
-        value, and a transformed column the transform of its base's mean. The keywords are those of
-        the forward pass.
+        value, and an angle its circular mean. A mean is infinite if one tail diverges, and an
+        error if there is none. The keywords are those of the forward pass.
         """
         rows, shape = self.read(x, "auto", **aligned)
         rows.plan.gaps = True
@@ -149,7 +151,8 @@ class Model(Tree):
     def marginal(self: M, columns: Any) -> M:
         """A copy that models only the listed columns, in that order."""
         model = copy.deepcopy(self)
-        model.narrow(as_columns(columns, self.n_features), None)
+        model.narrow(columns := as_columns(columns, self.n_features), None)
+        model._name_columns(self._names_of(columns))
         return model
 
     @torch.no_grad()
@@ -162,6 +165,7 @@ class Model(Tree):
         others = [column for column in range(self.n_features) if column not in known]
         if not others:
             raise ValueError("Every column is given, so none is left to model.")
+        values = by_name(values, self._names_of(known), "x")
         batch, shape = Batch.of(len(known), as_value(values, "values"))
         x = batch.x.new_full((len(batch.x), self.n_features), torch.nan)
         x[:, known] = batch.x
@@ -172,10 +176,17 @@ class Model(Tree):
                 f"Row {int((~possible).nonzero()[0, -1])} of values has probability 0."
             )
         model.narrow(others, rows)
+        model._name_columns(self._names_of(others))
         for slot in model.find():
             slot.rearrange(lambda t: t.expand(len(x), *t.shape[1:]).reshape((*shape, *t.shape[1:])))
         model._reshape(lambda old: (*shape, *old[1:]))
         return model
+
+    def _names_of(self, columns: list[int]) -> Names:
+        """Those of some columns of x. Names of another number are of an encoder's input."""
+        names = {field: own for field, own in self._column_names.items() if field != "x"}
+        own = self._column_names.get("x", [])
+        return names | ({"x": [own[j] for j in columns]} if len(own) == self.n_features else {})
 
     def to_torch(self, given: Any = None) -> Distribution:
         """The `torch.distributions` form, with events `(n_features,)` and live gradients.
@@ -264,6 +275,7 @@ class Model(Tree):
 
     def _covariates(self, given: Any) -> Tensor | None:
         check_fields(self, given, None)
+        given = by_name(given, self._column_names, "given")
         return None if given is None else as_tensor(given, "given").to(self.device)
 
     def is_one_batch(self, data: Any) -> bool:
@@ -276,6 +288,11 @@ class Model(Tree):
 
     def read(self, x: Any, backend: str, check: bool = True, **aligned: Any) -> tuple[Rows, Any]:
         """`intake`, on the model's device."""
+        if names := self._column_names:
+            x, aligned = (
+                by_name(x, names, "x"),
+                {k: by_name(v, names, k) for k, v in aligned.items()},
+            )
         batch, shape = self.intake(x if self.is_one_batch(x) else as_tensor(x), **aligned)
         if check:
             check_fields(self, batch.given, batch.labels, batch.groups)
@@ -283,7 +300,7 @@ class Model(Tree):
 
     def read_batch(self, batch: Any, fields: Fields = None, backend: str = "auto") -> Rows:
         """One batch in any of its forms, as `Rows`."""
-        unpacked = unpack(batch, fields, self)
+        unpacked = unpack(batch, fields, self, dict(self._column_names))
         check_fields(self, unpacked.given, unpacked.labels, unpacked.groups)
         return self._prepare(unpacked, Plan(backend))
 

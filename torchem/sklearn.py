@@ -24,9 +24,9 @@ from .data import as_tensor
 from .families.covariance import STRUCTURES
 from .fitting import Fit, FitWarning, Options, Progress
 from .fitting.driver import run
-from .fitting.methods import accelerated_em
+from .fitting.methods import ACCELERATED_EM
 from .fitting.online import FORGETTING
-from .fitting.problem import Problem, Step
+from .fitting.problem import Method, Problem, Step
 from .hooks import Request
 from .numerics import all_finite
 from .statistics import Moments
@@ -303,7 +303,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         counted = self.means_init is not None and self.max_iter is not None
         textbook = partial(_textbook, reg_covar=self.reg_covar or 0.0, bounds=bounds)
         plain = self.tol is not None or self.reg_covar is not None or counted
-        method = textbook if plain else accelerated_em
+        method = Method("textbook EM", textbook) if plain else ACCELERATED_EM
         if self.max_iter is not None:
             options["max_iter"] = self.max_iter
         settings = Options(
@@ -312,7 +312,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             progress=False,
             **options,
         )
-        result = run(model, X, settings, method, searches=True)
+        result = run(model, X, settings, method)
         return result, result.status in ("converged", "stopped")
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "GaussianMixture":

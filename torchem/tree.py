@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .data import NAMES_KEY, Names, decode_names, encode_names
 from .hooks import Hooks
 from .parameters import Slot, as_value
 
@@ -20,6 +21,8 @@ M = TypeVar("M", bound="Tree")
 
 
 class Tree(Hooks):
+    _column_names: Names = {}  # noqa: RUF012 (replaced, never changed)
+
     # Parameters.
 
     def freeze(self: M, *paths: str) -> M:
@@ -141,7 +144,20 @@ class Tree(Hooks):
         for slot in self.find():
             slot.place(dtype, device)
 
+    def _name_columns(self, names: Names) -> None:
+        if names != self._column_names:
+            self._column_names = names
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._column_names:
+            destination[prefix + NAMES_KEY] = encode_names(self._column_names)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if prefix + NAMES_KEY in state:
+            self._name_columns(decode_names(state.pop(prefix + NAMES_KEY)))
+        elif any(name.startswith(prefix) for name in state):
+            self._column_names = {}
         saved = (tensor for name, tensor in state.items() if name.startswith(prefix))
         if any(getattr(t, "dtype", None) == torch.float64 for t in saved) and self._can_widen:
             self._place(torch.float64, self.device)

@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 
 from .. import functional, grouped
-from ..data import Batch, Layout, Rows, Tally, as_tensor, check_fields, is_listed, sequences_of
+from ..data import (
+    Batch,
+    Layout,
+    Rows,
+    Tally,
+    as_tensor,
+    by_name,
+    check_fields,
+    is_listed,
+    sequences_of,
+)
 from ..families.arguments import Shape, resolve_size
 from ..families.categorical import Choice
 from ..families.transitions import Transitions, log_stationary
@@ -341,7 +351,7 @@ class HMM(Markov):
         """Covariates of steps still to come, `(T, ...)` or `(*shape, ...)`, one for each."""
         if given is None:
             return None
-        given = as_tensor(given, name).to(self.device)
+        given = as_tensor(by_name(given, self._column_names, "given"), name).to(self.device)
         if given.shape[: len(shape)] != shape or (
             given.ndim == 2 and len(shape) == 2 and len(given) == shape[1]
         ):

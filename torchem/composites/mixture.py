@@ -16,7 +16,15 @@ from ..families.categorical import Choice
 from ..hooks import Collect, Finding, Request, Seen, Share, Start
 from ..kernels import Fused, select_host
 from ..model import Model
-from ..numerics import all_finite, finite, is_traced, log_sum_exp, normalize, weighted_total
+from ..numerics import (
+    all_finite,
+    finite,
+    is_traced,
+    log_sum_exp,
+    may_hold,
+    normalize,
+    weighted_total,
+)
 from ..parameters import Device, Information, Slot
 from ..statistics import add_up
 from .labels import log_evidence
@@ -79,11 +87,19 @@ class Mixture(Switch):
     def posterior(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Tensor:
         """Each component's probability for each row, `(*rows, *batch_shape, K)`.
 
-        The keywords are those of the forward pass. It is all zeros for a row of probability 0.
-        Weights do not change it.
+        The keywords are those of the forward pass. Weights do not change it. A row of probability 0
+        has none: that raises on the host, and gives NaN on a device or under a tracer.
         """
         rows, shape = self.read(x, backend, **aligned)
-        return self.present(self.per_row(self.responsibilities, rows), shape)
+        posterior = self.per_row(self.responsibilities, rows)
+        if may_hold(impossible := posterior.detach().sum(-2, keepdim=True) == 0):
+            if posterior.is_cpu and not is_traced():
+                raise ValueError(
+                    f"Row {int(impossible.nonzero()[0, -1])} has probability 0 under every "
+                    "component, so it has no posterior. model(x) is -inf at such rows."
+                )
+            posterior = posterior.masked_fill(impossible, torch.nan)
+        return self.present(posterior, shape)
 
     @torch.no_grad()
     def predict(self, x: Any, *, backend: str = "auto", **aligned: Any) -> Tensor:

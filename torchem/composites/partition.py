@@ -76,6 +76,8 @@ def partition(mixture: Any, start: Start, share: Share) -> tuple[Callable[[Rows]
     sample = mixture.points(own, gaps)
     spread = mixture.spread_of(sample, own, start.request.spread)
     metric = Metric.of(sample, batch, start.varied, spread, gaps)
+    if start.varied and components.conditional:  # regressions may overlap at every covariate
+        metric.ignore_in_half(sample.x.shape[1] - mixture.embed(own.x[:1]).shape[1])
     centres = None if mixture.conditional else components.centres()
     found = start.centres.get(mixture) if start.centres else None
     # EM decides whether a given component with no nearest rows lives.

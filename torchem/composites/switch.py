@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data import Data, Rows
+from ..data import Data, Names, Rows
 from ..families.arguments import Shape, resolve_batch, resolve_size
 from ..hooks import Finding
 from ..model import Model
@@ -70,6 +70,11 @@ class Switch(Model):
         self.n_latent, self.n_labels = k * components.n_latent, k
         self.discrete = components.discrete
         return components, place_together([components], own_dtype, None, named=False)
+
+    def _name_columns(self, names: Names) -> None:
+        """The components take the same data, as in `components.mahalanobis(x)`."""
+        super()._name_columns(names)
+        self.components._name_columns(names)
 
     @staticmethod
     def below(rows: Rows) -> Rows:

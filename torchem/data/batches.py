@@ -11,9 +11,19 @@ from torch.utils.data import Dataset
 
 from ..kernels import Plan
 from .arrays import as_aligned, as_array, as_rows, to_tensor
+from .names import Names, by_name, names_in
 from .rows import Rows
 
-__all__ = ["FIELD_NAMES", "Batch", "Fields", "Intake", "batches_of", "named_fields", "unpack"]
+__all__ = [
+    "FIELD_NAMES",
+    "Batch",
+    "Fields",
+    "Intake",
+    "batches_of",
+    "matched",
+    "named_fields",
+    "unpack",
+]
 
 Fields = Sequence[str | None] | None
 # The most axes that each field has beyond those of the rows.
@@ -63,6 +73,7 @@ class Intake(Protocol):
     """How a model takes its data."""
 
     n_features: int
+    _column_names: Names
 
     def is_one_batch(self, data: Any) -> bool: ...
 
@@ -76,7 +87,8 @@ def _holds_tensors(data: Sequence[Any]) -> bool:
         return _holds_tensors(first)
     if isinstance(first, np.ndarray):
         return first.ndim > 1
-    return isinstance(first, Mapping) or (isinstance(first, Tensor) and first.ndim > 0)
+    is_batch = isinstance(first, Mapping) or hasattr(first, "columns")
+    return is_batch or (isinstance(first, Tensor) and first.ndim > 0)
 
 
 def batches_of(data: Any, aligned: dict[str, Any], fields: Fields, model: Intake) -> Iterable[Any]:
@@ -130,11 +142,17 @@ def named_fields(batch: Any, fields: Fields, model: Intake) -> Mapping[str, Any]
     return batch
 
 
-def unpack(batch: Any, fields: Fields, model: Intake) -> Batch:
-    """One batch in any of its forms."""
+def matched(batch: Mapping[str, Any], names: Names) -> dict[str, Any]:
+    """With its DataFrames' columns in the order of `names`, which learns any that it lacks."""
+    names.update(names_in(batch) | names)
+    return {field: by_name(value, names, field) for field, value in batch.items()}
+
+
+def unpack(batch: Any, fields: Fields, model: Intake, names: Names) -> Batch:
+    """One batch in any of its forms. `names` is as for `matched`."""
     if isinstance(batch, Batch):
         return batch
-    batch = named_fields(batch, fields, model)
+    batch = matched(named_fields(batch, fields, model), names)
     if "x" not in batch or not set(batch) <= set(FIELD_NAMES):
         raise ValueError(
             f"A batch has the fields {list(batch)}; it needs 'x' and takes {FIELD_NAMES}."

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels import Plan
-from ..numerics import dense
+from ..numerics import all_finite, dense, finite
 from ..ranks import Ranks
 from .arrays import Array, to_tensor
 from .batches import Batch
@@ -26,6 +27,13 @@ _VIEWED_ROWS = 1 << 21
 # Converted data up to this size is kept between passes.
 _KEPT_BYTES = 96 << 20
 _HALF = (torch.float16, torch.bfloat16)
+
+
+def _column_sums(x: Tensor, with_sizes: bool) -> Tensor:
+    """Of the finite entries, and `with_sizes` of their absolute values too."""
+    if not all_finite(sums := x.sum(0, dtype=torch.float64)):
+        sums = (x := finite(x)).sum(0, dtype=torch.float64)
+    return torch.stack([sums, x.double().abs().sum(0)]) if with_sizes else sums[None]
 
 
 class Dataset(Data):
@@ -46,6 +54,8 @@ class Dataset(Data):
     ) -> None:
         self.source, self.model, self.plan, self.ranks = source, model, plan, ranks
         self._kept: list[Rows] | None = None
+        # Whether each pass must give the rows of the first, and that one's column sums.
+        self._steady, self._sums = whole and not source.varies, None  # type: bool, Tensor | None
         with ranks.together():
             own = take_census(source, model)
         shards = ranks.gather(own)
@@ -160,11 +170,26 @@ class Dataset(Data):
     def _checked(self) -> Iterator[Batch]:
         """A loader may give other values on each pass, so those on the host are checked again."""
         before, changes = Tally(), not isinstance(self.source.batches, list | tuple)
+        sums: Any = 0.0
         for piece in self.source.pieces():
             if changes and piece.x.is_cpu:
                 refuse_faults(self.source, self.model, piece, before)
                 before.add(len(piece.x), piece.step)
+                sums = sums + _column_sums(piece.x, self._sums is None) if self._steady else 0.0
             yield piece
+        if torch.is_tensor(sums) and before.rows == self.n_rows:
+            self._refuse_other_rows(sums)
+
+    def _refuse_other_rows(self, sums: Tensor) -> None:
+        """As far as the change would pass for a fall in the likelihood."""
+        self._sums = first = sums if self._sums is None else self._sums
+        slack = 1e-9 if self.dtype == torch.float64 else 1e-5
+        if ((sums[0] - first[0]).abs() > slack * first[1]).any():
+            raise ValueError(
+                "The data gave other rows on a later pass than on the first, but a full-batch fit "
+                "needs the same ones. For a DataLoader, set drop_last=False, and leave out random "
+                "sampling and augmentation; or fit by minibatches, with GEMTrainer.fit(epochs=)."
+            )
 
     def _read(self) -> Iterator[Rows]:
         """Convert the pieces, joining small ones so that batching does not set the speed."""

@@ -88,7 +88,7 @@ class Rows:
     def __len__(self) -> int:
         return self.x.shape[0]
 
-    def _aligned(self) -> tuple[Tensor | None, ...]:
+    def fields(self) -> tuple[Tensor | None, ...]:
         return self.x, self.weight, self.given, self.labels, self.groups, self.step
 
     def _of(self, tensors: Iterable[Any]) -> Rows:
@@ -96,14 +96,14 @@ class Rows:
         return Rows(x, weight, self.plan, *others)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Rows:
-        return self._of(None if t is None else function(t) for t in self._aligned())
+        return self._of(None if t is None else function(t) for t in self.fields())
 
     def __getitem__(self, index: slice | Tensor) -> Rows:
         return self.map(lambda tensor: tensor[index])
 
     def but(self, **changes: Any) -> Rows:
         """The same rows with some fields replaced."""
-        rows = self._of(self._aligned())
+        rows = self._of(self.fields())
         for name, value in changes.items():
             setattr(rows, name, value)
         return rows
@@ -137,7 +137,7 @@ class Rows:
         def split() -> list[Rows]:
             # One split has a linear backward pass; a slice for each chunk has a quadratic one.
             sizes = [part.stop - part.start for part in stretches(len(self), size, self.step)]
-            pieces = ([None] * len(sizes) if t is None else t.split(sizes) for t in self._aligned())
+            pieces = ([None] * len(sizes) if t is None else t.split(sizes) for t in self.fields())
             return [self._of(tensors) for tensors in zip(*pieces)]
 
         return self.remember(size, split)
@@ -158,7 +158,7 @@ class Rows:
             return parts[0]
         if any(part.weight is not None for part in parts):
             parts = [part.but(weight=part.weights()) for part in parts]
-        columns: Any = zip(*(part._aligned() for part in parts))
+        columns: Any = zip(*(part.fields() for part in parts))
         return parts[0]._of(None if some[0] is None else torch.cat(some) for some in columns)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from .arrays import to_tensor
-from .batches import Batch, Fields, Intake, batches_of, unpack
+from .batches import Batch, Fields, Intake, batches_of, matched, unpack
 from .rows import Tally, stretches
 
 __all__ = ["COPIED_NUMBERS", "Source"]
@@ -19,23 +19,33 @@ COPIED_NUMBERS = 1 << 22
 
 @dataclass
 class Source:
-    """`aligned` holds the keywords that come with one array: weights, covariates and labels."""
+    """`aligned` holds the keywords that come with one array: weights, covariates and labels.
+
+    Attributes:
+        varies: whether a pass may give other rows than the one before, as minibatch training's do.
+        names: of the columns: the model's, or else those of the first DataFrames.
+    """
 
     data: Any
     aligned: dict[str, Any]
     fields: Fields
     model: Intake
+    varies: bool = False
 
     def __post_init__(self) -> None:
         # The number of the batch that is being read, and the rows before it.
         self.place = 0, 0
+        self.names = dict(self.model._column_names)
+        if not self.fields:  # else a list is of fields, not of sequences or batches
+            self.data = matched({"x": self.data}, self.names)["x"]
+        self.aligned = matched(self.aligned, self.names)
         self.batches = batches_of(self.data, self.aligned, self.fields, self.model)
 
     def __iter__(self) -> Iterator[Batch]:
         rows = 0
         for number, batch in enumerate(self.batches):
             try:
-                unpacked = unpack(batch, self.fields, self.model)
+                unpacked = unpack(batch, self.fields, self.model, self.names)
             except (TypeError, ValueError) as error:
                 if self.batches is not self.data:
                     raise

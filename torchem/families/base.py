@@ -160,7 +160,7 @@ class Family(Model):
         resolve_batch(slot.raw.shape, value.shape)
         raw = check(slot.constraint, value.expand(slot.raw.shape), name)
         slot.give(raw)
-        slot.settle()
+        slot.settle(assigned=True)
 
     def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
         """The least and greatest raw values of some slots."""
@@ -334,7 +334,7 @@ class Family(Model):
             if isinstance(slot, Predictor):
                 assert seen is not None
                 weighted = weighted.expand(*weights.shape, *slot.event_shape)
-                result |= slot.information(seen.rows.given, weighted, seen.memo)
+                result |= slot.information(seen.rows.given, weighted, weights.sum(-1), seen.memo)
             else:
                 result[slot] = Diagonal(weighted.sum(axis), slot.constraint.longest_step)
         return result

@@ -13,8 +13,7 @@ from .quasi_newton import QuasiNewton, dot
 __all__ = ["Ascent"]
 
 # After this many rejections in a row, what was remembered is dropped.
-_PATIENCE, _ROUGH_PATIENCE = 3, 8
-_STATE = ("point", "safe", "slope", "length", "rejections", "accepted", "gain")
+_PATIENCE = 3
 
 
 class Ascent:
@@ -39,8 +38,7 @@ class Ascent:
         if self.others:
             problem.raise_to_floors()
         self.point = self.safe = self.slope = self.everything.read()
-        self.rough = rough = bool(self.others) and problem.information_is_rough
-        self.patience = _ROUGH_PATIENCE if rough else _PATIENCE
+        rough = self.others and problem.information_is_rough
         self.newton = QuasiNewton(self.point, self.by_m_step.width if rough else None)
         self.length = self.point.new_ones(problem.size, 1)
         self.rejections, self.gain = self.length * _PATIENCE, self.length * 0
@@ -93,20 +91,8 @@ class Ascent:
         self.length = (self.length * torch.where(accepted, 2.0, 0.25)).clamp_max(1.0)
         self.rejections = (self.rejections + 1).masked_fill(accepted, 0.0)
         # A gain of a nat a row comes from too far off to tell anything of the curvature here.
-        if may_hold(
-            stale := (self.rejections >= self.patience) | (self.gain > self.problem.each_n)
-        ):
+        if may_hold(stale := (self.rejections >= _PATIENCE) | (self.gain > self.problem.each_n)):
             self.newton.forget(stale)
-
-    def _learn_from_rejection(self, trial: Tensor, rejected: Tensor) -> None:
-        """Its gradient shows the curvature, or the kink, that rough information missed."""
-        width, after = self.by_m_step.width, self.slope.clone()
-        after[..., width:] = self.by_gradient.natural_slope(
-            trial[:, width:], self.found[1], self.information
-        )
-        step = finite(trial - self.point).where(rejected & (self.gain > -self.problem.each_n), 0.0)
-        step[:, :width] = 0
-        self.newton.remember(step, self.slope, after)
 
     def _propose(self) -> Tensor:
         """Move the model to the next trial. Returns the gain that it should bring."""
@@ -127,25 +113,44 @@ class Ascent:
         if not self.others:  # a plain M-step falls only by rounding
             accepted |= self.rejections >= _PATIENCE
         if not all_hold(accepted):
-            trial = self.everything.read()
-            if self.rough:
-                self._learn_from_rejection(trial, ~accepted)
-            self.everything.write(trial.where(accepted, self.point))
+            self.everything.write(self.everything.read().where(accepted, self.point))
             reached = problem.blend(accepted, reached, self.objective)
         self.objective = reached
         # A kept step that gained nothing shows that the expected gain was only rounding.
         pending = expected.masked_fill(accepted & (gain <= 0), 0.0)[:, 0]
         if not self.others:  # an M-step has no length to collapse
             return Step(reached, pending)
-        return Step(reached, pending, True, dot(*self.slope)[:, 0] / 2, self.restart)
+        decrement = dot(*self.slope) / 2
+        # The slope counts a gradient that has overflowed as 0.
+        overflowed = self.by_gradient.join(self.found[1]).isinf().any(1, keepdim=True) & accepted
+        return Step(
+            reached, pending, True, decrement.masked_fill(overflowed, torch.inf)[:, 0], self.restart
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        remembered = {name: getattr(self.newton, name) for name in ("memory", "oldest", "scale")}
-        return {"own": {name: getattr(self, name) for name in _STATE}, "newton": remembered}
+        return {
+            "point": self.point,
+            "m_step": self.safe,
+            "slope": self.slope,
+            "step_length": self.length,
+            "rejections": self.rejections,
+            "accepted": self.accepted,
+            "gain": self.gain,
+            "memory": self.newton.memory,
+            "oldest": self.newton.oldest,
+            "scale": self.newton.scale,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for owner, values in ((self, state["own"]), (self.newton, state["newton"])):
-            for name, value in values.items():
-                setattr(
-                    owner, name, value.to(self.point.device) if torch.is_tensor(value) else value
-                )
+        device, newton = self.point.device, self.newton
+        state = {
+            name: one.to(device) if torch.is_tensor(one) else one for name, one in state.items()
+        }
+        self.point, self.safe, self.slope = state["point"], state["m_step"], state["slope"]
+        self.length, self.rejections = state["step_length"], state["rejections"]
+        self.accepted, self.gain = state["accepted"], state["gain"]
+        newton.memory, newton.oldest, newton.scale = (
+            state["memory"],
+            state["oldest"],
+            state["scale"],
+        )

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..model import Model
 from .driver import check_model, fit
-from .methods import accelerated_em, plain_em
+from .methods import ACCELERATED_EM, TEXTBOOK_EM
 from .options import Options
 from .result import Fit
 
@@ -32,5 +32,4 @@ def em(model: Model, data: Any, *, accelerate: bool = True, **options: Any) -> F
         raise ValueError(
             f"{others} have no closed-form update. Use GEMTrainer or mle, or freeze them."
         )
-    method = accelerated_em if accelerate else plain_em
-    return fit(model, data, Options(**options), method, searches=accelerate)
+    return fit(model, data, Options(**options), ACCELERATED_EM if accelerate else TEXTBOOK_EM)

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data import Fields, as_tensor, batches_of, named_fields
+from ..data import Fields, Names, as_tensor, batches_of, matched, named_fields
 from ..model import Model
 
 __all__ = ["Feed", "as_dict"]
 
 
-def as_dict(batch: Any, fields: Fields, model: Model) -> dict[str, Any]:
-    """A list of sequences is padded."""
+def as_dict(batch: Any, fields: Fields, model: Model, names: Names) -> dict[str, Any]:
+    """A list of sequences is padded. `names` is as for `matched`."""
     named = {
         name: value
-        for name, value in named_fields(batch, fields, model).items()
+        for name, value in matched(named_fields(batch, fields, model), names).items()
         if value is not None
     }
     if "x" not in named:
@@ -45,6 +45,7 @@ class Feed:
     ) -> None:
         self.fields, self.model, self.batch_size = fields, model, batch_size
         self.whole: dict[str, Any] | None = None
+        self.names = dict(model._column_names)
         sequences = (
             model.sequential and not fields and isinstance(data, list) and hasattr(data[0], "shape")
         )
@@ -53,11 +54,12 @@ class Feed:
                 {**aligned, **data} if isinstance(data, Mapping) else {"x": data, **aligned},
                 None,
                 model,
+                self.names,
             )
         else:
             self.batches = batches_of(data, aligned, fields, model)
             if self.batches is not data:
-                self.whole = as_dict(next(iter(self.batches)), fields, model)
+                self.whole = as_dict(next(iter(self.batches)), fields, model, self.names)
             elif batch_size is not None:
                 raise ValueError("The data already comes in batches; leave out batch_size.")
         if self.whole is not None and batch_size is not None:
@@ -74,10 +76,22 @@ class Feed:
         """The batches that `batch_size` makes."""
         return -(-len(self.whole["x"]) // self.batch_size) if self.whole and self.batch_size else 1
 
+    def set_epoch(self, epoch: int) -> None:
+        """A DistributedSampler shuffles anew only when it is told the epoch."""
+        loader: Any = None if self.whole is not None else self.batches
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        samplers = (getattr(owner, "sampler", None) for owner in (loader, batch_sampler))
+        owners: dict[int, Any] = {id(one): one for one in (loader, batch_sampler, *samplers)}
+        for owner in owners.values():
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+
     def shuffled(self, generator: torch.Generator | None, count: int) -> Iterator[dict[str, Any]]:
         """In order, without a generator. A loader does its own shuffling."""
         if self.whole is None:
-            yield from (as_dict(batch, self.fields, self.model) for batch in self.batches)
+            yield from (
+                as_dict(batch, self.fields, self.model, self.names) for batch in self.batches
+            )
         elif self.batch_size is None:
             yield self.whole
         else:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..data import Fields, spread_of
+from ..data import Fields, by_name, spread_of
 from ..families.arguments import resolve_size
 from ..model import Model, with_aligned
 from ..parameters import Slot
 from .board import Board
 from .driver import check_model, fit
 from .feed import as_dict
-from .methods import accelerated_em, ascent, by_optimizer
+from .methods import ACCELERATED_EM, natural_gradient, with_optimizer
 from .network import Encoded, Loss, Network, Terms, evaluating
 from .online import FORGETTING, OnlineEM
 from .optimizers import Evaluation, OptimizerLike, SchedulerLike, Stepper
@@ -183,10 +183,10 @@ class GEMTrainer:
         settings, (closed, others) = Options(**shared | options), self._split()
         self.online.running = None  # later steps go on from the fitted values
         if self.network.is_bare and epochs is None and batch_size is None:
-            method: Method = partial(ascent, closed=closed) if others else accelerated_em
+            method = natural_gradient(closed) if others else ACCELERATED_EM
             if others and any(self._recipe) and (stepper := self._gradient_steps()[0]):
-                method = partial(by_optimizer, stepper=stepper, closed=closed, safeguard=True)
-            return fit(self.model, data, settings, method, True, self, not any(self._recipe))
+                method = with_optimizer(stepper, closed, safeguard=True)
+            return fit(self.model, data, settings, method, self)
         if self.model.batch_shape:
             raise ValueError("Epochs, an encoder and a loss each take one model, not a batch.")
         task = Task(
@@ -195,13 +195,19 @@ class GEMTrainer:
         self._borrow(next(iter(task.feed)) if self.network.loss is not None else {})
         self.network.calibrate(task.feed)
         if task.feed.whole is not None and epochs is None and batch_size is None:
-            method = partial(whole_batches, closed=closed, stepping=self._gradient_steps)
+            steps = partial(whole_batches, closed=closed, stepping=self._gradient_steps)
+            method = Method("whole batches", steps)
         else:
             count = resolve_size("epochs", epochs, default=options.get("max_iter", _EPOCHS))
-            settings, method = replace(settings, max_iter=count, tol=0), self._by_epochs
+            settings, method = (
+                replace(settings, max_iter=count, tol=0),
+                Method("epochs", self._by_epochs),
+            )
         # A search would fit the model's own layers to features that are about to change.
         searches = self.network.encoder is None or not self.model.conditional
-        return fit(self.model, task, settings, method, searches, self)
+        return fit(
+            self.model, task, settings, method._replace(searches=searches, widens=False), self
+        )
 
     def _by_epochs(self, problem: Any) -> Any:
         self.online.n_rows, self.online.ranks = (
@@ -223,9 +229,11 @@ class GEMTrainer:
         by default Adam. The first batch starts a fresh model. The other keywords are those of the
         forward pass, and fields for the loss.
         """
-        batch = as_dict(with_aligned(batch, **aligned), fields, self.model)
+        names = dict(self.model._column_names)
+        batch = as_dict(with_aligned(batch, **aligned), fields, self.model, names)
         self._borrow(batch)
         terms, encoded = self._update(batch)
+        self.model._name_columns(names)
         if (self.log_dir or self.writer) and self.online.ranks.leads:
             self._board = self._board or Board(self.log_dir, self.writer)
             self._board.write_step(self.online, terms, lambda: self.model.read_batch(encoded.inner))
@@ -268,7 +276,8 @@ class GEMTrainer:
     def encode(self, x: Any) -> Tensor:
         """The codes that the model takes, whitened if they were in training."""
         with evaluating(self.network):
-            batch = as_dict({"x": x, self.network.encodes: x}, None, self.model)
+            x = by_name(x, self.model._column_names, self.network.encodes)
+            batch = as_dict({"x": x, self.network.encodes: x}, None, self.model, {})
             return self.network.encode(batch).inner[self.network.encodes]
 
     def state_dict(self) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def _transfer(steps: list[Step]) -> list[Step]:
     flat = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
     parts = iter(flat.split([tensor.numel() for tensor in tensors]))
     return [
-        step._replace(**{name: next(parts).view(t.shape) for name, t in named.items()})  # type: ignore[arg-type]
+        step._replace(**{name: next(parts).view(t.shape) for name, t in named.items()})
         for step, named in zip(steps, own)
     ]
 

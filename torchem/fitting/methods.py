@@ -1,6 +1,7 @@
 """The methods, each a generator of steps. A step costs one pass over the data."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,10 +11,18 @@ from ..numerics import all_hold, finite
 from ..parameters import Slot
 from .ascent import Ascent
 from .optimizers import Evaluation, Stepper
-from .problem import Coordinates, Problem, Step
+from .problem import Coordinates, Method, Problem, Step
 from .quasi_newton import dot
 
-__all__ = ["accelerated_em", "ascent", "by_optimizer", "plain_em"]
+__all__ = [
+    "ACCELERATED_EM",
+    "TEXTBOOK_EM",
+    "accelerated_em",
+    "ascent",
+    "natural_gradient",
+    "plain_em",
+    "with_optimizer",
+]
 
 
 @torch.inference_mode()
@@ -90,3 +99,17 @@ def by_optimizer(
                 coordinates.write(coordinates.read().where(accepted, point))
                 reached, sums, gradients = problem.evaluate_for(closed, judged)
         objective, pending = reached, pending if closed else within_reach(gradients)
+
+
+TEXTBOOK_EM = Method("textbook EM", plain_em, searches=False)
+ACCELERATED_EM = Method("accelerated EM", accelerated_em)
+
+
+def natural_gradient(closed: list[Slot]) -> Method:
+    return Method("natural gradient", partial(ascent, closed=closed))
+
+
+def with_optimizer(stepper: Stepper, closed: list[Slot], safeguard: bool) -> Method:
+    """Without `safeguard` the fit is the user's own, and so starts only once."""
+    steps = partial(by_optimizer, stepper=stepper, closed=closed, safeguard=safeguard)
+    return Method("optimizer", steps, searches=safeguard, widens=False)

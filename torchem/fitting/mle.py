@@ -1,11 +1,10 @@
 """Maximum likelihood by gradients."""
 
-from functools import partial
 from typing import Any
 
 from ..model import Model
 from .driver import check_model, fit
-from .methods import ascent, by_optimizer
+from .methods import natural_gradient, with_optimizer
 from .optimizers import OptimizerLike, Stepper
 from .options import Options
 from .result import Fit
@@ -28,7 +27,6 @@ def mle(model: Model, data: Any, optimizer: OptimizerLike = None, **options: Any
     """
     check_model(model)
     if optimizer is None:
-        return fit(model, data, Options(**options), partial(ascent, closed=[]), searches=True)
+        return fit(model, data, Options(**options), natural_gradient([]))
     stepper = Stepper(optimizer, [slot.raw for slot in model.find() if not slot.frozen])
-    method = partial(by_optimizer, stepper=stepper, closed=[], safeguard=False)
-    return fit(model, data, Options(**options), method, searches=False, widens=False)
+    return fit(model, data, Options(**options), with_optimizer(stepper, [], safeguard=False))

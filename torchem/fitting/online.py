@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..composites import Mixture
 from ..composites.alternatives import Alternatives
-from ..data import Dataset, Fields, Rows, Source
+from ..data import Dataset, Fields, Rows, Source, names_in
 from ..data.batches import named_fields
 from ..fingerprint import fingerprints
 from ..kernels import Plan
@@ -154,6 +154,8 @@ class OnlineEM(nn.Module):
             running, self.skipped = running.unless(~usable, earlier), self.skipped + ~usable
         whole = running * (self.n_rows / running.n) if has_priors and self.n_rows else running
         model.m_step(whole, only=only)
+        if t == 1:
+            model._name_columns(names_in(named_fields(batch, fields, model)) | model._column_names)
         self.running, self.n_steps = running, t
         return fresh.log_likelihood / fresh.n, own
 

@@ -94,12 +94,15 @@ class Stepper:
     def state_dict(self) -> dict[str, Any]:
         scheduler = self.scheduler and self.scheduler.state_dict()
         return {
+            "kind": type(self.optimizer).__name__,
             "optimizer": self.optimizer.state_dict(),
             "scheduler": scheduler,
             "length": self.length,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("kind", own := type(self.optimizer).__name__) != own:
+            raise ValueError(f"The saved state is of the optimizer {state['kind']}, not {own}.")
         self.optimizer.load_state_dict(state["optimizer"])
         self.length = state["length"]
         if self.scheduler is not None:

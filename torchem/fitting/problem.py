@@ -67,7 +67,8 @@ class Problem:
         # For a checkpoint: what has a state, and the states that one held.
         self.tracked: Any = None
         self.state: dict[str, Any] = {}
-        # Whether iterations draw random numbers.
+        # The iterations that are done, and whether they draw random numbers.
+        self.n_iter = 0
         self.draws, self.generator = False, torch.Generator()
         self._sums, self._gradients = Recurring(data.ranks), Recurring(data.ranks)
 
@@ -100,6 +101,14 @@ class Problem:
     def each_n(self) -> Any:
         """The weight of each independent model's rows."""
         return self.data.n if self.data.counts is None else self.per_model(self.count)
+
+    def rows_as_given(self) -> Iterator[Iterable[Any]]:
+        """The fields of each of this rank's batches."""
+        return (rows.fields() for rows in self.data)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return isinstance(self.data.source.batches, list | tuple)  # type: ignore[attr-defined]
 
     def log_likelihood(self) -> Tensor:
         return self.data.ranks.total(add_up(map(self.model.total, self.data)))
@@ -177,7 +186,7 @@ class Problem:
             total = self.model.total(rows)
             # Per observation, so that float32 gradients stay in range for any n.
             parts = torch.autograd.grad(total.sum() / n, parameters, materialize_grads=True)
-            return total.detach(), *(part.double() * n for part in parts)
+            return total.detach(), *(part.to_dense().double() * n for part in parts)
 
         return add_up(map(of_chunk, self.model.pieces(self.data)))
 
@@ -260,7 +269,20 @@ def raise_to_floors(model: Model, spread: Tensor) -> None:
             slot.write(slot.read().clamp_min(low).clamp_max(high))
 
 
-Method = Callable[[Problem], Iterator[Step]]
+class Method(NamedTuple):
+    """A way to fit.
+
+    Attributes:
+        name: as checkpoints record it.
+        steps: the start, and then each iteration.
+        searches: whether a fresh model's start is the best of several.
+        widens: whether a fresh model may become float64, which an optimizer's state would not.
+    """
+
+    name: str
+    steps: Callable[[Any], Iterator[Step]]
+    searches: bool = True
+    widens: bool = True
 
 
 class Coordinates:

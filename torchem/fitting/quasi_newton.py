@@ -42,20 +42,15 @@ class QuasiNewton:
         self.oldest = 0
         self.rough_from, self.scale = rough_from, point.new_ones(size, 1)
 
-    def remember(
-        self, step: Tensor, before: Tensor, after: Tensor, natural: Natural | None = None
-    ) -> None:
-        """With `natural`, the scale is learned too.
-
-        Where the surface is flat or convex, damping makes the next step four times longer.
-        """
+    def remember(self, step: Tensor, before: Tensor, after: Tensor, natural: Natural) -> None:
+        """Where the surface is flat or convex, damping makes the next step four times longer."""
         entry = self.memory.select(2, self.oldest)  # filled in place, for a large model's sake
         fall = entry[1:].copy_(before).sub_(after).nan_to_num_(0.0, 0.0, 0.0)
         slope, curvature = dot(step, before[0]), dot(step, fall[0])
         blend = ((_DAMPING * slope - curvature) / (slope - curvature)).clamp(0, 1)
         fall.lerp_(before, finite(blend.where(curvature < _DAMPING * slope, 0.0)))
         entry[0].copy_(step)
-        if self.rough_from is not None and natural is not None:
+        if self.rough_from is not None:
             own, gradient, _ = entry[..., self.rough_from :]
             scale = dot(own, gradient) / dot(gradient, natural(gradient))
             self.scale = scale.clamp(self.scale / 16, 4 * self.scale).where(scale > 0, self.scale)

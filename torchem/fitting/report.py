@@ -13,6 +13,8 @@ __all__ = ["repairs_of", "warn"]
 _ADVICE = {
     "max_iter": "The fit reached max_iter before it converged; call it again to continue.",
     "decreased": "The objective fell, so rounding limits this fit; try float64.",
+    "stalled": "No step gains, though the gradient shows that this is no maximum. If the model is "
+    "float32, call model.double(); or centre and scale the columns.",
     "diverged": "The objective stopped being finite, and the model keeps its last finite "
     "iteration; lower the learning rate.",
 }

@@ -20,8 +20,9 @@ __all__ = ["is_hopeless", "refuse_impossible_rows", "release_zeros", "rescue"]
 
 # What it costs to release one zero, in nats for all the data.
 _RELEASED = 1e-6
-# Where an entry's mean log-density is below this, gradients say little of the way to go.
-_CLIFF = -1000.0
+# Mean log-densities of an entry: below the first, rough information says little of the way to go;
+# below the second, gradients overflow.
+_CLIFF, _OVERFLOW = -1e3, -1e20
 # Added to logarithms, and the powers of 16 by which a module's weights are divided.
 _SHIFTS, _SHRINKINGS = (2, 4, 8, 16, 32, 64), range(1, 9)
 
@@ -40,16 +41,18 @@ def release_zeros(model: Model, n: float) -> None:
                 slot.write(released)
 
 
-def _on_a_cliff(problem: Problem, objective: Tensor) -> Tensor:
-    return ~(objective > _CLIFF * problem.model.n_features * problem.count.clamp_min(1))
+def _below(problem: Problem, totals: Tensor, level: float) -> bool:
+    return not (totals > level * problem.model.n_features * problem.count.clamp_min(1)).all()
 
 
 def is_hopeless(problem: Problem, first: Step, max_iter: int) -> bool:
-    """Whether the start's likelihood overflows, or so nearly that a rough step would be lost."""
+    """Whether the start's likelihood overflows, or so nearly that gradient steps would be lost."""
     if not first.objective.isfinite().all():
         return not problem.log_likelihood().isfinite().all()
-    climbs = max_iter and first.restart is not None and problem.information_is_rough
-    return bool(climbs and _on_a_cliff(problem, first.objective - problem.log_prior()).any())
+    if not max_iter or first.restart is None:
+        return False
+    level = _CLIFF if problem.information_is_rough else _OVERFLOW
+    return _below(problem, first.objective - problem.log_prior(), level)
 
 
 def _gentler(slots: list[Slot]) -> Iterator[dict[Slot, Tensor]]:
@@ -59,7 +62,7 @@ def _gentler(slots: list[Slot]) -> Iterator[dict[Slot, Tensor]]:
         yield {slot: raw / 16**power for slot, raw in weights.items()}
     for slot in slots:
         raw = slot.read()
-        if (logarithmic := slot.constraint.logarithmic(raw)).any():
+        if slot.edge is None and (logarithmic := slot.constraint.logarithmic(raw)).any():
             yield from ({slot: raw + way * by * logarithmic} for by in _SHIFTS for way in (1, -1))
 
 
@@ -77,26 +80,23 @@ def _adopt_where_better(problem: Problem, values: dict[Slot, Tensor], best: Tens
 
 
 def rescue(model: Model, data: Dataset, options: Options) -> None:
-    """Replace hopeless values by a start from the data, or failing that by gentler ones."""
+    """Make hopeless values gentler, or if that is not enough, start from the data."""
     problem = Problem(model, data)
     release_zeros(model, max(data.n, data.n_weighted))
     best = problem.log_likelihood().nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-    if not _on_a_cliff(problem, best).any():
+    if not _below(problem, best, _CLIFF):
         return
-
-    def from_the_data() -> dict[Slot, Tensor]:
-        rival = copy.deepcopy(model)
-        for slot in Problem(rival, data).free:
-            slot.forget()
-        start(rival, data, replace(options, restarts=None), options.restarts != 1)
-        data.ranks.share(rival)
-        return {own: new.read() for own, new in zip(model.find(), rival.find()) if not own.frozen}
-
-    best = _adopt_where_better(problem, from_the_data(), best)
-    if problem.information_is_rough and _on_a_cliff(problem, best).any():
-        for values in _gentler(problem.free):
-            best = _adopt_where_better(problem, values, best)
-        _adopt_where_better(problem, from_the_data(), best)
+    for values in _gentler(problem.free):
+        best = _adopt_where_better(problem, values, best)
+    if model.n_latent > 1 and not _below(problem, best, _CLIFF):
+        return  # the components keep their places and their order
+    rival = copy.deepcopy(model)
+    for slot in Problem(rival, data).free:
+        slot.forget()
+    start(rival, data, replace(options, restarts=None), options.restarts != 1)
+    data.ranks.share(rival)
+    pairs = zip(model.find(), rival.find())
+    _adopt_where_better(problem, {own: new.read() for own, new in pairs if not own.frozen}, best)
 
 
 def _blame(model: Model, row: Rows) -> str:

@@ -9,7 +9,7 @@ from ..model import Model
 
 __all__ = ["Fit", "FitWarning", "Progress", "Repair", "Status"]
 
-Status = Literal["converged", "max_iter", "stopped", "decreased", "diverged"]
+Status = Literal["converged", "max_iter", "stopped", "decreased", "stalled", "diverged"]
 
 _MEANINGS = {
     "floor": "has a variance at the floor: its rows are too few, repeated, constant in a column "
@@ -63,10 +63,10 @@ class Fit:
         log_likelihood: the total at the returned parameters, `(*batch_shape,)`, in float64.
         history: the total objective, which includes any log-prior, `(n_iter + 1, *batch_shape)`.
             Entry 0 is the start.
-        status: "converged"; "max_iter"; "stopped" by the callback or by validation;
-            "decreased" if a method
-            that should only climb fell; "diverged" if the objective stopped being finite.
-            After either of the last two, the model keeps the iteration before.
+        status: "converged"; "max_iter"; "stopped" by the callback or by validation; "stalled" if
+            no step gains although the gradient promises much; "decreased" if a method that should
+            only climb fell; "diverged" if the objective stopped being finite. After either of the
+            last two, the model keeps the iteration before.
         repairs: what is degenerate in the result.
         statuses: each model's own, for the flattened batch. `status` is the worst.
         held_out: the mean log-likelihood of the validation data, at each entry of `history`.

@@ -113,9 +113,10 @@ class Search:
         """
         problem, closed = Problem(candidates, self.data), candidates.closed_form_slots()
         steps = (plain_em if rival is None else accelerated_em)(problem)
+        max_iter, callback, cost = _HEAT, None, candidates.batch_shape[0] * self.pass_cost
         if len(closed) < len(problem.free):
             steps = ascent(problem, closed)
-        max_iter, callback, cost = _HEAT, None, candidates.batch_shape[0] * self.pass_cost
+            max_iter *= 3 if candidates.conditional else 1  # their slopes start at 0
         if rival is not None:
             max_iter = min(_FINAL, max(2 * _HEAT, int(self.budget / cost)))
             callback = self._decided(problem, rival)

@@ -14,7 +14,6 @@ __all__ = ["Stopping", "default_tolerance"]
 _WINDOW = 2
 # A few steps can look converged by chance, so their estimate must be this much smaller.
 _MARGIN = 10
-_STATE = ("history", "settled", "fell", "may_fall")
 
 
 def default_tolerance(problem: Problem) -> float:
@@ -63,7 +62,9 @@ class Stopping:
             self.fell |= objective < history[-2] - self.fault * scale
         if not self.tol or not n_iter:
             return
-        noise, negligible = self.noise * scale, np.maximum(self.tol, self.fault * scale)
+        # However low the objective, a hundredth of a nat for each entry is not negligible.
+        noise = self.noise * scale
+        negligible = np.maximum(self.tol, np.minimum(self.fault * scale, self.unit / 100))
         expected = 0.0 if step.pending is None else step.pending.numpy()
         level = (np.abs(objective - history[-2]) <= noise) & (expected <= noise)
         if n_iter >= 3 * _WINDOW:
@@ -118,10 +119,23 @@ class Stopping:
         return np.select(ends, ["decreased", "stalled", "converged"], rest).tolist()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: torch.from_numpy(np.array(getattr(self, name))) for name in _STATE}
-        return {**state, "tol": self.tol}
+        return {
+            "tol": self.tol,
+            "history": np.array(self.history),
+            "may_fall": self.may_fall,
+            "settled": self.settled,
+            "fell": self.fell,
+            "stalled": self.stalled,
+            "restarted_at": self.restarted_at,
+            "restarted_from": self.restarted_from,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history, self.may_fall = list(state["history"].numpy()), int(state["may_fall"])
         if state["tol"] == self.tol:
             self.settled, self.fell = state["settled"].numpy(), state["fell"].numpy()
+            self.stalled, self.restarted_at = (
+                state["stalled"].numpy(),
+                state["restarted_at"].numpy(),
+            )
+            self.restarted_from = state["restarted_from"].numpy()

@@ -1,6 +1,6 @@
 """The methods for a `Network`: whole batches that never fall, and epochs of minibatches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,8 @@ __all__ = ["Task", "by_epochs", "gradients_of", "whole_batches"]
 # Shorter steps that an iteration tries before it gives up on the optimizer's.
 _BACKTRACKS = 3
 _SAMPLED_ROWS = 2048
+# The length of a step that tests for convergence, as a fraction of the weights.
+_PROBE = 1e-3
 
 
 @dataclass
@@ -48,9 +50,10 @@ class Task:
 
     def source(self) -> Source:
         codes = _Codes(self.network, self.feed)
-        return Source(
-            codes if self.feed.whole is None else list(codes), {}, None, self.network.model
-        )
+        batches = codes if self.feed.whole is None else list(codes)
+        source = Source(batches, {}, None, self.network.model, varies=True)
+        source.names = self.feed.names  # which the feed learns as it is read
+        return source
 
     def problem(self, data: Dataset) -> Problem:
         return _NetworkProblem(self, data)
@@ -71,6 +74,13 @@ class _NetworkProblem(Problem):
         self.offset = (objective - terms.log_likelihood).cpu()
         self.losses = {name: float(loss / terms.n) for name, loss in terms.losses.items()}
         return Step(objective, **others)
+
+    def rows_as_given(self) -> Iterator[Iterable[Any]]:
+        return ([batch[name] for name in sorted(batch)] for batch in self.task.feed)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self.task.feed.whole is not None
 
     def host_prior(self) -> Any:
         return self.offset
@@ -123,6 +133,12 @@ def gradients_of(objective: Tensor, n: Any, parameters: list[Any]) -> Evaluation
     return objective.detach(), gradients
 
 
+def _within_reach(gradient: Tensor, move: Tensor, values: Tensor) -> Tensor:
+    """The gain of the optimizer's step, or of a fixed one: its rate may have decayed to nothing."""
+    fixed = _PROBE * values.square().mean().sqrt() * gradient.abs().sum()
+    return (gradient * move).sum().abs().maximum(fixed).double()
+
+
 @torch.no_grad()
 def whole_batches(
     problem: Any,
@@ -169,9 +185,7 @@ def whole_batches(
         )
         stepper.step(parameters, problem.data.n, known, lambda: differentiate(*evaluate(False)))
         moves = [finite(parameter - old) for parameter, old in zip(parameters, before)]
-        pending = (
-            add_up((g * move).sum().double() for g, move in zip(known[1], moves)).abs().view(1)
-        )
+        pending = add_up(map(_within_reach, known[1], moves, before)).view(1)
         for trials_left in range(_BACKTRACKS, -1, -1):
             snapshot.restore()
             for parameter, old, move in zip(parameters, before, moves):
@@ -191,6 +205,7 @@ def by_epochs(problem: Any, update: Callable[[dict[str, Any]], Terms]) -> Iterat
     count = max(problem.data.ranks.gather(feed.count))
     yield problem.step_of(problem.evaluate(feed), monotone=False)
     while True:
+        feed.set_epoch(problem.n_iter)
         yield problem.step_of(
             problem.total(
                 add_up(

@@ -15,10 +15,11 @@ from ..model import Model
 __all__ = ["has_twins", "start_apart"]
 
 
-def _keys(part: Model, shape: torch.Size) -> Tensor | None:
+def _keys(part: Any, shape: torch.Size) -> Tensor | None:
     """A hash of the given values of each model of `shape`, which begins the part's batch."""
-    slots = [s for s in part.find() if len(s.batch_shape) >= len(shape) and not s.is_placeholder]
-    if not slots or all(slot.frozen for slot in part.find()):
+    slots = [slot for slot in part.find() if not slot.is_placeholder]
+    batched = all(len(slot.batch_shape) >= len(shape) for slot in slots)  # unlike an adapter
+    if not (slots and batched) or all(slot.frozen for slot in part.find()):
         return None
     raws = (slot.read() for slot in slots)
     flat = [raw.expand(shape + raw.shape[len(shape) :]).reshape(*shape, -1) for raw in raws]

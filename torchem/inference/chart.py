@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data import Data
 from ..fitting.design import Design, orthonormal_basis
 from ..model import Model
-from ..parameters import Factors, PositiveDefinite, Predictor, Simplex, Slot, Weight
+from ..parameters import Factors, PositiveDefinite, Simplex, Slot
 
 __all__ = [
     "MOST_PARAMETERS",
@@ -46,16 +46,6 @@ def to_contrasts(model: Model) -> None:
         weight.write((view - view[..., :1, :]).reshape(weight.raw.shape))
 
 
-def _last_layer(predictor: Predictor) -> list[Weight]:
-    """The weights of a linear layer that gives the raw values, if the module ends in one."""
-    layer = predictor.module
-    while type(layer) is nn.Sequential:
-        layer = layer[-1]
-    whole = type(layer) is nn.Linear and layer.out_features == predictor.event_shape.numel()
-    own = (layer.weight, layer.bias) if whole and predictor.returns_raw else ()
-    return [w for w in predictor.weights.values() if any(w.raw is one for one in own)]
-
-
 def softmax_weights(model: Model) -> list[tuple[Slot, Tensor]]:
     """With their values as `(*batch, tables, classes, inputs)`."""
     return [
@@ -68,7 +58,7 @@ def softmax_weights(model: Model) -> list[tuple[Slot, Tensor]]:
         for family in model.families()
         for one in family.predictors().values()
         if isinstance(one.constraint, Simplex)
-        for weight in _last_layer(one)
+        for weight in one.last_layer()
         if not weight.frozen
     ]
 

@@ -44,6 +44,7 @@ class _LaterSteps:
 
     def __post_init__(self) -> None:
         self.n_features, options = self.model.n_features, Options(**self.aligned)
+        self._column_names = self.model._column_names
         self.source = Source(self.x, options.aligned, options.fields, self)
 
     def __iter__(self) -> Iterator[Batch]:

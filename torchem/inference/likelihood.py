@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from ..data import Dataset, Rows, Source
-from ..fitting.driver import refuse_impossible_rows
 from ..fitting.options import Options
-from ..fitting.problem import Problem
+from ..fitting.problem import Problem, follow_residuals
+from ..fitting.rescue import refuse_impossible_rows
 from ..kernels import Plan
 from ..model import Model
 from ..statistics import add_up
@@ -50,6 +50,7 @@ class Likelihood:
     def __init__(self, model: Model, x: Any, aligned: dict[str, Any], priors: bool) -> None:
         self.model = working_copy(model)
         self.chart, self.data = Chart(self.model), dataset_of(self.model, x, aligned, "torch")
+        follow_residuals(self.model, self.data)
         self.chart.whiten(self.data)
         self.source = x, aligned
         self.problem, self.priors = Problem(self.model, self.data), priors and self.model.has_priors

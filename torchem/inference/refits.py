@@ -1,6 +1,5 @@
 """Fits that inference makes for itself, without warnings."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from ..data import Batch, Rows
 from ..fitting import Fit, Options
 from ..fitting.driver import run
-from ..fitting.methods import accelerated_em, ascent, plain_em
+from ..fitting.methods import ACCELERATED_EM, TEXTBOOK_EM, natural_gradient
 from ..model import Model
 
 __all__ = ["as_data", "refit", "replicates_at_once", "split_keywords", "total_of"]
@@ -37,10 +36,10 @@ def replicates_at_once(model: Model, rows: Rows) -> int:
 def refit(model: Model, data: Any, accelerate: bool = True, **options: Any) -> Fit:
     """In closed form where there is one."""
     closed = model.closed_form_slots()
-    method: Any = accelerated_em if accelerate else plain_em
+    method = ACCELERATED_EM if accelerate else TEXTBOOK_EM._replace(searches=True)
     if len(closed) < sum(not slot.frozen for slot in model.find()):
-        method = partial(ascent, closed=closed)
-    return run(model, data, Options(**{"progress": False, **options}), method, True)
+        method = natural_gradient(closed)
+    return run(model, data, Options(**{"progress": False, **options}), method)
 
 
 @torch.no_grad()

@@ -30,6 +30,9 @@ _GRAM_NUMBERS = 1 << 17
 _DAMPING = 0.03
 # Hidden units are nearly collinear, so their inputs get this ridge, in standard deviations.
 _LAYER_RIDGE = 0.2
+# A hidden unit has next to no information while the weights after it are small, yet its input
+# must not leap. So it is taken to have this much more for each row.
+_LEAST_HIDDEN = 0.1
 # Wider layers get a diagonal, since their blocks would cost more than a pass.
 _WIDEST_LAYER = 2048
 
@@ -95,7 +98,7 @@ class Linearized:
     """
 
     def __init__(self, predictor: Predictor, given: Tensor | None, weights: list[Weight]) -> None:
-        self.weights, self.inputs = weights, {}  # type: list[Weight], dict[nn.Module, list[Tensor]]
+        self.weights, self.inputs = weights, {}  # type: list[Weight], dict[Any, list[Tensor]]
         self.parameters: list[Tensor] = [weight.raw for weight in weights]
 
         def keep(layer: nn.Module, inputs: Tensor) -> None:
@@ -143,9 +146,12 @@ def _positive(information: Tensor) -> Tensor:
 
 
 def _blocks(
-    predictor: Predictor, linearized: Linearized, diagonals: list[Tensor]
+    predictor: Predictor, linearized: Linearized, diagonals: list[Tensor], least: Tensor
 ) -> dict[Weight, Any]:
-    """From G's diagonal: each unit of a linear layer is a regression on the layer's inputs."""
+    """From G's diagonal: each unit of a linear layer is a regression on the layer's inputs.
+
+    `least`, `(*batch, 1)`, is added to the information in each hidden unit.
+    """
     squares = dict(zip(linearized.weights, diagonals))
     result: dict[Weight, Any] = {}
     for layer, calls in linearized.inputs.items():
@@ -163,7 +169,10 @@ def _blocks(
         diagonal = torch.cat([squares[w].reshape(*units, -1) for w in own.values()], -1)
         scale = (diagonal / root.square().sum(-2)).mean(-1, keepdim=True)
         # A unit that few rows activate must not leap.
-        scale = _positive((scale + scale.mean(-2, keepdim=True)) / 2)
+        scale = (scale + scale.mean(-2, keepdim=True)) / 2
+        skips = not calls[0].requires_grad and layer.out_features == linearized.outputs.shape[-1]
+        hidden = layer is not list(linearized.inputs)[-1] and not skips
+        scale = _positive(scale + least.unsqueeze(-1) * hidden)
         block = Factored(_widths(own), units, root, scale, torch.inf, root)
         result |= dict.fromkeys(own.values(), block)
     for weight, square in squares.items():
@@ -214,11 +223,15 @@ def _of_linear(predictor: Predictor, given: Any, curvature: Tensor, memo: dict[A
 
 
 def information_of(
-    predictor: Predictor, given: Tensor | None, curvature: Tensor, memo: dict[Any, Any]
+    predictor: Predictor,
+    given: Tensor | None,
+    curvature: Tensor,
+    count: Tensor,
+    memo: dict[Any, Any],
 ) -> dict[Any, Any]:
     """Of each free weight, from the information in each row's outputs, `(*batch, n, U)`.
 
-    `memo` keeps what is slow to measure.
+    Each model has `count` rows. `memo` keeps what is slow to measure.
     """
     if not (free := [weight for weight in predictor.weights.values() if not weight.frozen]):
         return {}
@@ -229,7 +242,7 @@ def information_of(
         return known
     batch, widths = curvature.shape[:-2], {w: w.event_shape.numel() for w in free}
     total = curvature.sum((-2, -1)).unsqueeze(-1).clamp_min(1e-300)
-    weights = curvature.flatten(-2) / total
+    weights, least = curvature.flatten(-2) / total, _LEAST_HIDDEN * count.unsqueeze(-1)
 
     def whole(matrix: Tensor, gauge: Tensor) -> dict[Any, Any]:
         block = Factored(widths, batch, matrix, total, predictor.longest_step, gauge)
@@ -239,13 +252,14 @@ def information_of(
         linearized = Linearized(predictor, given, free)
         if not (found := linearized.is_small and linearized.jacobian()):
             diagonals = probe(linearized.outputs, curvature, linearized.parameters)
-            return memo.setdefault(predictor, _blocks(predictor, linearized, diagonals))
+            return memo.setdefault(predictor, _blocks(predictor, linearized, diagonals, least))
         jacobian, constant = found
         if not constant and not predictor.is_shallow:
             weighted = jacobian * weights.sqrt().unsqueeze(-1)
             squares = weighted.square().sum(-2).split(list(widths.values()), -1)
             diagonals = [square.reshape(w.raw.shape) for square, w in zip(squares, free)]
-            damping = _damping_root(_blocks(predictor, linearized, diagonals), widths, batch)
+            blocks = _blocks(predictor, linearized, diagonals, least / total / _DAMPING)
+            damping = _damping_root(blocks, widths, batch)
             matrix = torch.linalg.qr(torch.cat([weighted, damping * _DAMPING**0.5], -2), "r").R
             return memo.setdefault(
                 predictor,

@@ -276,5 +276,5 @@ def probe(outputs: Tensor, weights: Tensor, parameters: list[Tensor]) -> list[Te
             outputs, parameters, upstream, retain_graph=True, materialize_grads=True
         )
         for total, gradient in zip(totals, gradients):
-            total += gradient.double() ** 2 / _PROBES
+            total += gradient.to_dense().double() ** 2 / _PROBES
     return totals

@@ -67,14 +67,14 @@ class Weight(Slot):
     In a batch of models the Parameter gains the batch axes in front.
     """
 
-    def __init__(self, module: nn.Module, name: str, restarts: bool, n_redundant: int) -> None:
+    def __init__(self, module: nn.Module, name: str, restarts: bool) -> None:
         nn.Module.__init__(self)
         parameter = module.get_parameter(name)
         every = module.named_parameters(remove_duplicate=False)
         # In a tuple, so that the module is registered once, by its Predictor.
         self._home = module, [path for path, other in every if other is parameter]
         self.constraint, self.event_shape, self.edge = Constraint(), parameter.shape, None
-        self.n_redundant, self.tied = n_redundant, False
+        self.n_redundant, self.tied = 0, False
         self._given, self._follows_data = True, False
         self._start = self.read().detach().cpu() if restarts else None
 
@@ -141,12 +141,12 @@ class Predictor(nn.Module):
         self.looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
         if isinstance(constraint, Simplex) and output_size(module) == 1:
             self._check_width(1, "1 number for each row")
-        # A shift of all of a softmax's logits changes nothing.
-        shifts = self.linear and isinstance(constraint, Simplex)
         self._weights = {
-            name: Weight(module, name, self._restarts, shifts * value.numel() // event_shape[-1])
-            for name, value in module.named_parameters()
+            name: Weight(module, name, self._restarts) for name, _ in module.named_parameters()
         }
+        # A shift of all of a softmax's logits changes nothing.
+        for weight in self.last_layer() if isinstance(constraint, Simplex) else ():
+            weight.n_redundant = weight.raw.numel() // event_shape[-1]
         for weight in self._weights.values():
             weight.dtype_is_named = placement.named
         for size in reversed(batch_shape):
@@ -217,7 +217,7 @@ class Predictor(nn.Module):
                     f"The module for {self.keyword} got other Parameters after it was repeated "
                     "for each component. Wrap or reparametrize it before you build the mixture."
                 )
-            self._weights = {name: Weight(module, name, False, 0) for name in names}
+            self._weights = {name: Weight(module, name, False) for name in names}
         return self._weights
 
     def weights_of(self, layer: nn.Module) -> dict[str, Weight]:
@@ -225,6 +225,14 @@ class Predictor(nn.Module):
         handles = {id(weight.raw): weight for weight in self.weights.values()}
         own = {name: id(layer._parameters.get(name)) for name in ("weight", "bias")}
         return {name: handles[key] for name, key in own.items() if key in handles}
+
+    def last_layer(self) -> list[Weight]:
+        """The weights of a linear layer that gives the raw values, if the module ends in one."""
+        layer = self.module
+        while type(layer) is nn.Sequential:
+            layer = layer[-1]
+        whole = _is_bare(layer) and layer.out_features == self.event_shape.numel()
+        return list(self.weights_of(layer).values()) if whole and self.returns_raw else []
 
     def _stack(self) -> StackedLinear | None:
         return next((one for one in self.module.modules() if isinstance(one, StackedLinear)), None)
@@ -367,7 +375,7 @@ class Predictor(nn.Module):
                 start_module(self, given.clone(), raw, list(wanted.values()))
 
     def information(
-        self, given: Tensor | None, curvature: Tensor, memo: dict[Any, Any]
+        self, given: Tensor | None, curvature: Tensor, count: Tensor, memo: dict[Any, Any]
     ) -> dict[Slot, Any]:
         """Gauss-Newton, from the information in each row's raw values, `(*batch, n, *event)`."""
-        return information_of(self, given, curvature.flatten(-len(self.event_shape)), memo)
+        return information_of(self, given, curvature.flatten(-len(self.event_shape)), count, memo)

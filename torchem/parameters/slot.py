@@ -90,7 +90,7 @@ class Slot(nn.Module):
     """
 
     edge: Tensor | None
-    around, fixed, dtype_is_named = 0.0, False, True
+    around, fixed, dtype_is_named, _assigned = 0.0, False, True, False
 
     def __init__(
         self,
@@ -208,6 +208,11 @@ class Slot(nn.Module):
         return not self._given and not self.frozen and self.untouched
 
     @property
+    def is_given(self) -> bool:
+        """Whether a constructor, `assign` or a load set it, and no fit has run since."""
+        return self._assigned or (self._given and self.untouched)
+
+    @property
     def follows_data(self) -> bool:
         """Whether the first fit's data chooses its dtype and device."""
         return self._follows_data and self.untouched
@@ -235,9 +240,9 @@ class Slot(nn.Module):
         self._given = False
         self.remember(self.read().detach().cpu())
 
-    def settle(self) -> None:
-        """Mark the value as fitted."""
-        self._start = None
+    def settle(self, assigned: bool = False) -> None:
+        """Mark the value as fitted, or as `assigned` by the user."""
+        self._start, self._assigned = None, assigned
 
     def _apply(self, *args: Any, **kwargs: Any) -> Slot:
         # The user has called .to(), .double() or the like.
@@ -248,7 +253,7 @@ class Slot(nn.Module):
         if prefix + "raw" in state:
             if self.follows_data:  # a fresh model takes the dtype that the saved one took
                 self.place(state[prefix + "raw"].dtype, self.raw.device)
-            self.settle()
+            self.settle(assigned=True)
         super()._load_from_state_dict(state, prefix, *args)
 
     def rearrange(self, function: Callable[[Tensor], Tensor]) -> None:
