@@ -192,7 +192,7 @@ def test_a_network_s_fit_ignores_units(name):
     options = {"max_iter": 4, "tol": 0}
     plain = te.mle(copy.deepcopy(model).double(), y.double(), given=given.double(), **options)
     scaled = te.mle(model.double(), 1e3 * y.double(), given=1e4 * given.double() + 1e7, **options)
-    assert total(scaled) + len(y) * np.log(1e3) == approx(total(plain), abs=0.5)
+    assert total(scaled) + len(y) * np.log(1e3) == approx(total(plain), abs=0.01)
 
 
 def test_a_trained_network_is_kept_as_the_start():

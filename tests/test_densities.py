@@ -101,7 +101,8 @@ def test_light_tails_reach_the_limiting_family(train):
         (te.StudentT, te.Normal, x),
         (te.NegativeBinomial, te.Poisson, counts),
     ):
-        fit = train(wide(), data)
+        with pytest.warns(te.FitWarning, match="infinity"):
+            fit = train(wide(), data)
         assert fit.converged and fit.n_iter < 200
         assert fit.log_likelihood.item() == approx(
             te.em(limit(), data).log_likelihood.item(), abs=0.01

@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -185,6 +186,12 @@ def test_a_mixture_s_gradient_by_x(case, family):
     close(found, gradients(oracle.double(), x.double(), upstream, "torch")[0], dtype)
 
 
+def responsibilities(model, x, backend):
+    """The posterior as an E-step takes it, with zeros for a row of probability 0."""
+    rows, shape = model.read(x, backend)
+    return model.present(model.per_row(model.responsibilities, rows), shape)
+
+
 def test_a_product_keeps_exact_zeros_and_survives_overflow():
     coins, normal = (
         te.Bernoulli(probs=[[0.0], [0.5]]),
@@ -195,7 +202,7 @@ def test_a_product_keeps_exact_zeros_and_survives_overflow():
     )
     x = torch.tensor([[0, 0.1, 0], [1, 0.2, 0], [0, 2, 1], [1, 1e25, 0], [2, 0, 0]])
     for rows in (x[:3], x[:4], x):
-        for call in (model, model.posterior):
+        for call in (model, partial(responsibilities, model)):
             assert_close(call(rows, backend="numba"), call(rows, backend="torch"))
     for rows in (x[:3], x[:4]):
         assert_close(*(model.predict(rows, backend=name) for name in ("numba", "torch")))
@@ -232,10 +239,10 @@ def test_wide_low_rank_by_shared_products(family, apart, expands):
 def test_other_families_at_odd_rows_in_a_batch(family, odd):
     model = te.Mixture(ON_THE_HOST[family](3), 5, batch_shape=2)
     x = model.sample(9000)[:, 0].index_put_((torch.tensor(7), torch.tensor(1)), torch.tensor(odd))
-    for call in (model, model.components, model.posterior):
+    for call in (model, model.components, posterior := partial(responsibilities, model)):
         found, expected = (call(x, backend=name) for name in ("numba", "torch"))
         assert_close(found[:7], expected[:7], atol=1e-4, rtol=1e-5)
-        if call is not model.posterior and odd < 1e30:  # a posterior there rests on rounding
+        if call is not posterior and odd < 1e30:  # a posterior there rests on rounding
             assert_close(found[7], expected[7], atol=1e-4, rtol=1e-5, equal_nan=True)
         assert torch.equal(found.isnan(), expected.isnan())
 
@@ -245,7 +252,7 @@ def test_tables_keep_exact_zeros_and_large_counts():
     model = te.Mixture(te.Categorical(probs=table), weights=[0.5, 0.5])
     x = torch.cartesian_prod(*[torch.arange(2.0)] * 2).repeat(50, 1)
     assert_close(model(x, backend="numba").exp()[:4], torch.tensor([0, 0, 0.75, 0.25]))
-    assert_close(model.posterior(x, backend="numba"), model.posterior(x))
+    assert_close(responsibilities(model, x, "numba"), responsibilities(model, x, "torch"))
     counts = te.Mixture(te.NegativeBinomial(mean=[[1e7, 2.0], [2e7, 9.0]], dispersion=50.0))
     x = counts.double().sample(300)
     assert_close(*(counts.e_step(x, backend=name).sums for name in ("numba", "torch")))
@@ -257,7 +264,7 @@ def test_linear_kernels_keep_exact_zeros(backend):
     oracle = te.Mixture(te.Bernoulli(probs=[[0.0, 1.0, 0.5], [0.0, 0.3, 0.0]]), weights=[0.5, 0.5])
     x, model = torch.cartesian_prod(*[torch.arange(2.0)] * 3), placed(oracle, backend)
     assert_close(model(x, backend=backend).cpu(), oracle(x))
-    assert_close(model.posterior(x, backend=backend).cpu(), oracle.posterior(x))
+    assert_close(responsibilities(model, x, backend).cpu(), responsibilities(oracle, x, "torch"))
     possible = x[oracle(x).isfinite()]
     model.m_step(model.e_step(possible, backend=backend))
     assert_close(values(model), textbook(oracle, possible, 1))

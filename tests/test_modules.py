@@ -39,6 +39,7 @@ BUILDS = {
         lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
     ],
 )
+@pytest.mark.filterwarnings("ignore::torchem.FitWarning")
 def test_reparametrized_layers_score_and_train(change, build):
     model, plain = build(), build()
     for layer in layers(model):

@@ -91,6 +91,7 @@ def assert_has_todays_attributes(old, new):
         assert not [name for name in vars(todays) if not hasattr(own, name)], type(own)
 
 
+@pytest.mark.filterwarnings("ignore:The model has no maximum:torchem.FitWarning")
 @each("models")
 def test_a_fitted_model_scores_and_goes_on(name, saved, sets):
     of, make = pin.MODELS[name]
@@ -119,7 +120,7 @@ def test_a_fresh_model_starts_as_a_new_one(name, saved, sets):
     first, second = (
         pin.train(one, sets[of], restarts=1, seed=0, max_iter=1, tol=0) for one in (old, new)
     )
-    assert_close(first.history, second.history)
+    assert_close(first.history, second.history, rtol=1e-5, atol=0)  # a new one may fit in float64
     assert old.dtype == new.dtype
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-__all__ = ["from_format_1"]
+__all__ = ["from_format_1", "predictor_from_0_2_4"]
 
 # Format 1 named a method by its function. `mle` and `GEMTrainer` shared two of those.
 _METHODS = {
@@ -37,3 +37,14 @@ def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
         "values": None,
         "log_prior": None,
     }
+
+
+def predictor_from_0_2_4(predictor: Any, stacked: type) -> None:
+    """It listed its weights once, and kept the start only of a linear layer's."""
+    state = vars(predictor)
+    state["_weights"], linear = state.pop("weights"), state.pop("linear")
+    state["_is_repeated"] = any(weight.batch_shape for weight in state["_weights"].values())
+    if linear and state["_is_repeated"]:
+        predictor.module.__class__ = stacked
+    for weight in state["_weights"].values() if not linear and predictor._restarts else ():
+        weight.remember(weight.read().detach().cpu())

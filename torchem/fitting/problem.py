@@ -140,6 +140,12 @@ class Problem:
             shares = rows.weights() / rows.weights().sum() * self.count.unsqueeze(-1)
         return Seen(rows, shares, length=self.data.length)
 
+    def leave_kernels(self) -> bool:
+        """Take the torch path, in float64, from now on. Returns whether that is a change."""
+        plan = next(iter(self.data)).plan
+        changes, plan.backend = plan.backend != "torch", "torch"
+        return changes
+
     def expire_information(self) -> None:
         if self._seen is not None:
             self._seen.expire()

@@ -92,7 +92,10 @@ class Stopping:
         flat = (decrement < negligible) & (not self.problem.information_is_rough)
         waited = n_iter >= self.restarted_at + 3 * _WINDOW
         fruitless = waited & (objective - self.restarted_from < negligible)
-        self.stalled |= level & fruitless & (decrement > self._at_a_kink + negligible)
+        stalled = level & fruitless & (decrement > self._at_a_kink + negligible)
+        if stalled.any() and self.problem.leave_kernels():  # the promise may be their rounding
+            fruitless &= ~stalled
+        self.stalled |= stalled & fruitless
         if (doubted := level & ~flat & ~fruitless & (waited | (self.restarted_at == 0))).any():
             self.restarted_at[doubted], self.restarted_from[doubted] = n_iter, objective[doubted]
             step.restart(doubted)

@@ -167,7 +167,8 @@ def _blocks(
         root = root.unsqueeze(-3)
         units = torch.Size((*batch, layer.out_features))
         diagonal = torch.cat([squares[w].reshape(*units, -1) for w in own.values()], -1)
-        scale = (diagonal / root.square().sum(-2)).mean(-1, keepdim=True)
+        scale = diagonal / root.square().sum(-2)
+        scale = scale[..., -1:] if "bias" in own else scale.mean(-1, keepdim=True)
         # A unit that few rows activate must not leap.
         scale = (scale + scale.mean(-2, keepdim=True)) / 2
         skips = not calls[0].requires_grad and layer.out_features == linearized.outputs.shape[-1]

@@ -66,27 +66,27 @@ def _direct(predictor: Predictor, given: Tensor, weights: list[Weight]) -> list[
     return [weight for weight, square in zip(weights, squares) if finite(square).any()]
 
 
+def _each(models: Tensor, like: Tensor) -> Tensor:
+    return models.view(models.shape + (1,) * (like.ndim - models.ndim))
+
+
 def _approach(predictor: Predictor, given: Tensor, target: Tensor, weights: list[Weight]) -> None:
     """Least squares of the outputs on the target, by Gauss-Newton steps that are kept if good."""
     best, kept = torch.full_like(target[..., 0, 0], torch.inf), [w.read() for w in weights]
-    points, length, exact = kept, torch.ones_like(best), False
+    points, exact = kept, False
     for _ in range(_GAUSS_NEWTON_STEPS):
         linearized = Linearized(predictor, given, weights)
         residuals = (target - linearized.outputs.detach()).flatten(-2).unsqueeze(-1)
         better = (error := residuals.square().mean((-2, -1))) < best
-        best, length = error.where(better, best), torch.where(better, 1.0, length / 4)
-
-        def each(values: Tensor, like: Tensor) -> Tensor:
-            return values.view(values.shape + (1,) * (like.ndim - values.ndim))
-
-        kept = [new.where(each(better, new), old) for new, old in zip(points, kept)]
-        if exact or best.max() < 1e-4 or not (found := linearized.jacobian()):
+        best = error.where(better, best)
+        kept = [new.where(_each(better, new), old) for new, old in zip(points, kept)]
+        if exact or not (found := linearized.jacobian()):
             break
         (basis, root), exact = orthonormalize(found[0], predictor.dtype), found[1]
         step = torch.linalg.solve_triangular(root, basis.mT @ finite(residuals), upper=True)
         steps = (step[..., 0] / residuals.shape[-2]).split(list(linearized.widths.values()), -1)
         points = [
-            (new + step.reshape(new.shape)).where(each(better, new), old.lerp(new, 0.25))
+            (new + step.reshape(new.shape)).where(_each(better, new), old.lerp(new, 0.25))
             for new, old, step in zip(points, kept, steps)
         ]
         for weight, point in zip(weights, points):

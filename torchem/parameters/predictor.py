@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from .._stored import predictor_from_0_2_4
 from ..kernels import times_rows
 from .constraints import Constraint, Simplex
 from .gauss_newton import information_of
@@ -153,12 +154,9 @@ class Predictor(nn.Module):
             self.insert_axis(0, size, self.batch_shape, size > 1, None)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "weights" in state:  # as 0.2.4 pickled it
-            state["_weights"] = weights = state.pop("weights")
-            state["_is_repeated"] = bool(next(iter(weights.values())).batch_shape)
-            if state.pop("linear") and state["_is_repeated"]:
-                state["_modules"]["module"].__class__ = StackedLinear
         super().__setstate__(state)
+        if "weights" in state:
+            predictor_from_0_2_4(self, StackedLinear)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Predictor:
         for weight in self._weights.values():  # the user has called .to(), .float() or the like
