@@ -118,7 +118,7 @@ def test_any_glm_equals_statsmodels(link, wrap, dtype, train):
 @TRAINERS
 def test_mixtures_of_wrapped_regressions_equal_flexmix(train, reference):
     table = reference("seizure")
-    treated = np.arange(len(table)) >= 27 if "Treatment" not in table else table.Treatment
+    treated = np.arange(len(table)) >= 27
     day = np.log(table.Day)
     given = np.c_[treated, day, treated * day, np.log(table.Hours)]
     for _ in range(2):
@@ -220,7 +220,7 @@ def test_a_collapsed_step_is_no_convergence(wrap, train, monkeypatch):
     fit = train(te.Poisson(log_rate=wrap(nn.Linear(4, 1))), y, given=given)
     assert fit.history[2] == fit.history[1] < fit.history[-1] - 1
     assert fit.converged and total(fit) == approx(
-        sm.Poisson(y, sm.add_constant(given)).fit(disp=0, method="newton").llf
+        sm.GLM(y, sm.add_constant(given), sm.families.Poisson()).fit().llf
     )
 
 
@@ -368,3 +368,51 @@ def test_a_sparse_embedding_gives_each_group_its_mean():
         warnings.simplefilter("ignore", UserWarning)
         te.mle(model := te.Poisson(log_rate=nn.Embedding(5, 1, sparse=True)), y, given=groups)
     assert model.log_rate.weight.exp()[:, 0].tolist() == approx(y.view(-1, 5).mean(0), abs=1e-3)
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.Sequential])
+@pytest.mark.parametrize("lasso", [True, False])
+def test_priors_on_unscaled_slopes_equal_scikit_learn(lasso, wrap):
+    from sklearn import datasets, linear_model
+
+    given, y = datasets.load_diabetes(return_X_y=True, scaled=False)
+    model = te.Normal(mean=wrap(nn.Linear(10, 1)), covariance=3000.0).freeze("covariance")
+    path = next(name for name in model.named_slots() if name.endswith("weight"))
+    model.set_prior(path, (distributions.Laplace if lasso else distributions.Normal)(0.0, 0.2))
+    peer = linear_model.Ridge(3000 / 0.2**2)
+    if lasso:
+        peer = linear_model.Lasso(3000 / 0.2 / len(y), tol=1e-12, max_iter=10**6)
+    assert te.mle(model, y, given=given).converged
+    assert model.find(path)[0].raw[0].tolist() == approx(peer.fit(given, y).coef_, abs=2e-3)
+
+
+def test_an_identity_link_starts_inside_its_range():
+    z = stats.zscore(given := regression("poisson", 0)[1])
+    y = np.random.default_rng(0).poisson(30 + z @ [3, -2, 1, 0])
+    family = sm.families.Poisson(sm.families.links.Identity())
+    best = sm.GLM(y, sm.add_constant(z), family).fit().llf
+    assert total(te.mle(te.Poisson(rate=nn.Linear(4, 1)), y, given=given)) == approx(best, abs=0.01)
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, nn.Sequential])
+def test_collinear_columns_in_float32(wrap):
+    y, given, _ = regression("poisson", 0)
+    dummies = np.eye(4)[np.arange(len(y)) % 4]
+    best = sm.GLM(y, np.c_[dummies, stats.zscore(given)], sm.families.Poisson()).fit().llf
+    model = te.Poisson(log_rate=wrap(nn.Linear(9, 1)))
+    fit = te.mle(model, y.astype("f"), given=np.c_[dummies, given, np.ones(len(y))].astype("f"))
+    assert fit.converged and total(fit) == approx(best, abs=0.01)
+
+
+def test_other_layers_before_a_linear_one():
+    y, given, _ = regression("normal", 0)
+    model = te.Normal(mean=nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1)))
+    best = sm.OLS(y, sm.add_constant(given)).fit().llf
+    assert total(te.mle(model, y, given=given)) == approx(best, abs=0.01)
+
+
+def test_wrapped_lines_start_as_bare_ones_do(reference):
+    table = reference("co2_gnp")
+    for _ in range(5):
+        model = te.Mixture(te.Normal(mean=nn.Sequential(nn.Linear(1, 1))), 2)
+        assert total(te.mle(model, table.co2, given=table.gnp)) == approx(-66.939768, abs=1e-3)

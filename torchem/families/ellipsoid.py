@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +25,8 @@ from .surveys import Survey, factor_sums
 __all__ = ["Ellipsoid", "Measured"]
 
 _MOST_DENSE = 128
+# Enough for an origin that lies among the covariates.
+_ORIGIN_ROWS = 1024
 # With fewer deviations than this, forming them all is as cheap.
 _FEWEST_EXPANDED = 1 << 16
 
@@ -269,20 +270,19 @@ class Ellipsoid(Family):
         return select_host(rows.x, k, rows.plan)
 
     def _covariate_moments(self, rows: Rows, weights: Tensor) -> tuple[Moments, Tensor]:
-        """With the covariates less the moments' origin, `(n, G)`."""
+        """With the covariates themselves, `(n, G)`, in float64."""
 
-        def centred() -> tuple[Tensor, Tensor]:
-            given = self.location.inputs(rows.given, torch.float64)
-            middle = given.sum(0) / max(len(given), 1)
-            return dense(given - middle), middle
+        def widened() -> tuple[Tensor, Tensor]:
+            given = dense(self.location.inputs(rows.given, torch.float64))
+            spaced = given[:: max(1, len(given) // _ORIGIN_ROWS)]
+            return given, spaced.sum(0) / max(len(spaced), 1)
 
-        given, middle = rows.remember("centred covariates", centred)
+        given, middle = rows.remember("covariates", widened)
         if not (backend := self._regression_backend(rows)):
-            return Moments.of(given.T, weights, middle, True), given
-        zeros = middle.new_zeros(*self.batch_shape, len(middle))
-        about = Gaussians(zeros, (zeros + 1).diag_embed(), zeros[..., 0])
-        moments = Fused(backend, given, about).sums(weights, rows.plan)
-        return replace(moments, origin=zeros + middle), given
+            return Moments.of((given - middle).T, weights, middle, True), given
+        origin = middle.expand(*self.batch_shape, -1)
+        about = Gaussians(origin, torch.ones_like(origin).diag_embed(), 0 * origin[..., 0])
+        return Fused(backend, given, about).sums(weights, rows.plan), given
 
     @derived
     def _bare_gaussians(self) -> tuple[Gaussians, Tensor]:
@@ -318,6 +318,7 @@ class Ellipsoid(Family):
                 y = y + (centre - origin.unsqueeze(-1))
             outputs = Moments.of(y, weights, origin, self.structure.full)
             cross = (y * weights.unsqueeze(-2)) @ given
+            cross = cross - outputs.first.unsqueeze(-1) * inputs.origin.unsqueeze(-2)
             return kind(inputs, survey.finish(outputs, weights, shares), cross)
 
         size = d if gaps is None else d - gaps.mask.sum(0).double()

@@ -274,6 +274,13 @@ class Elliptical(Ellipsoid):
             one.conditional for one in self.predictors().values()
         ):
             self._start_from_constants(start, share)
+        if (
+            isinstance(self.location, Predictor)
+            and self.location.conditional
+            and not self._regresses
+        ):
+            rows = start.view(start.sample)
+            self.location.regress(rows.given, rows.x, share(start.sample), start.request.slots)
         if isinstance(self.scatter, Slot):
             self.guess(start, share)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from ..parameters import Predictor
+from ..parameters.gauss_newton import jacobian_of
 
 __all__ = ["Design", "orthonormal_basis"]
 
@@ -65,14 +66,9 @@ class Design:
             parts = {"weight": slopes, "bias": each.expand(len(inputs), -1, -1)}
             matrix = torch.cat([parts[name] for name in self.weights], 2)
             return matrix.new_zeros(matrix.shape[:2]), matrix
-        with torch.enable_grad():  # a gradient is linear in its factors, and so gives columns
+        with torch.enable_grad():
             outputs, free = self._outputs(given)
-            factors = torch.zeros_like(outputs, requires_grad=True)
-            total = (outputs * factors).sum() + 0 * free[0].sum()
-            parts_ = torch.autograd.grad(total, free, create_graph=True, materialize_grads=True)
-            gradient = torch.cat([part.flatten() for part in parts_]) + 0 * factors.sum()
-            columns = [torch.autograd.grad(g, factors, retain_graph=True)[0] for g in gradient]
-        return outputs.detach(), torch.stack(columns, 2).nan_to_num(0.0, 0.0, 0.0)
+        return outputs.detach(), jacobian_of(outputs, free)[0].unflatten(0, outputs.shape)
 
     def read(self) -> Tensor:
         """θ for each of the B models of the predictor's batch, `(B, P)`."""

@@ -1,6 +1,6 @@
 """A model with its data: the passes that methods are made of."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +13,7 @@ from ..hooks import Request, Seen
 from ..kernels import Plan
 from ..model import Model
 from ..numerics import finite
-from ..parameters import Information, Slot, natural_steps, plain_gradients
+from ..parameters import Information, Slot, Weight, natural_steps, plain_gradients, with_diagonal
 from ..ranks import Recurring
 from ..statistics import add_up
 
@@ -158,7 +158,35 @@ class Problem:
         if self._measurements.bit_count() == 1 or not self._measurements % _LONGEST_INTERVAL:
             self._seen.expire()
         with torch.inference_mode(False), torch.no_grad():  # a family may take gradients
-            return self.model.information(self.count, self._seen)
+            information = self.model.information(self.count, self._seen)
+            return with_diagonal(information, self._prior_curvatures())
+
+    def _prior_curvatures(self) -> dict[Slot, Tensor]:
+        """Of the priors on modules' weights, by a secant that reaches just past 0.
+
+        For a normal prior that is exact. For a lasso it is the curvature of the quadratic bound,
+        which grows as a weight nears the kink, so that the others can still move.
+        """
+        families = self.model.families() if self.has_priors else ()
+        slots = (family.named_slots().get(name) for family in families for name in family.priors)
+        weights = [slot for slot in slots if isinstance(slot, Weight) and not slot.frozen]
+        if not weights:
+            return {}
+        values = [weight.read() for weight in weights]
+        reaches = [1.01 * value.abs() + 1e-12 for value in values]
+
+        def slopes(way: int) -> list[Tensor]:
+            for weight, value, reach in zip(weights, values, reaches):
+                weight.write(value + way * reach)
+            return self._prior_gradients(weights)[1]
+
+        try:
+            below, above = slopes(-1), slopes(1)
+        finally:
+            for weight, value in zip(weights, values):
+                weight.write(value)
+        secants = (finite((a - b) / (2 * reach)) for a, b, reach in zip(below, above, reaches))
+        return {weight: secant.clamp_min(0) for weight, secant in zip(weights, secants)}
 
     @cached_property
     def information_is_rough(self) -> bool:
@@ -171,12 +199,16 @@ class Problem:
         objective, *gradients = self._gradients(lambda: self._of_likelihood(slots))
         if not self.has_priors:
             return objective, gradients
+        prior, parts = self._prior_gradients(slots)
+        return objective + prior, [a + b for a, b in zip(gradients, parts)]
+
+    def _prior_gradients(self, slots: Sequence[Slot]) -> tuple[Tensor, list[Tensor]]:
         with torch.enable_grad():
             prior = self.log_prior()
             # The zero keeps a graph when every prior is on a frozen parameter.
             total = prior.sum() + 0 * slots[0].raw.sum()
         parts = torch.autograd.grad(total, [slot.raw for slot in slots], materialize_grads=True)
-        return objective + prior.detach(), [a + b for a, b in zip(gradients, parts)]
+        return prior.detach(), list(parts)
 
     def _of_likelihood(self, slots: list[Slot]) -> tuple[Tensor, ...]:
         """It and its gradients, with one chunk's graph alive at a time."""

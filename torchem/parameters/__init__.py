@@ -25,6 +25,7 @@ from .information import (
     natural_steps,
     plain_gradients,
     probe,
+    with_diagonal,
 )
 from .predictor import Predictor, Weight, output_size
 from .slot import Device, Placement, Slot, as_value
@@ -59,4 +60,5 @@ __all__ = [
     "output_size",
     "plain_gradients",
     "probe",
+    "with_diagonal",
 ]

@@ -9,18 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..numerics import finite
+from ..numerics import finite, may_hold
 from .information import Diagonal, Factored, probe
 
 if TYPE_CHECKING:
     from .predictor import Predictor, Weight
 
-__all__ = ["Linearized", "information_of", "layer_inputs", "orthonormalize"]
+__all__ = ["Basis", "Linearized", "information_of", "jacobian_of", "layer_inputs"]
 
 # A small module has at most this many free weights, and numbers in its Jacobian.
 _SMALL_WEIGHTS, _JACOBIAN_NUMBERS = 256, 1 << 24
@@ -33,36 +33,57 @@ _LAYER_RIDGE = 0.2
 # A hidden unit has next to no information while the weights after it are small, yet its input
 # must not leap. So it is taken to have this much more for each row.
 _LEAST_HIDDEN = 0.1
+# A column is collinear if the others leave this fraction of its deviation: in float32, in float64.
+_COLLINEAR = 1e-4, 1e-7
 # Wider layers get a diagonal, since their blocks would cost more than a pass.
 _WIDEST_LAYER = 2048
 
 
-def orthonormalize(design: Tensor, dtype: torch.dtype, ridge: Any = 0.0) -> tuple[Tensor, Tensor]:
-    """Q and an invertible triangular R with `design` = Q R, where Q's columns have mean square 1.
+class Basis(NamedTuple):
+    """A design matrix `(*batch, n, P)` as Q R, in which Q's columns have a mean square of 1.
 
-    By QR, since a Gram matrix would square the condition number that a shifted column gives.
-    Columns count as collinear to the rounding of `dtype`, plus `ridge`.
+    A column that follows from those before it is given one more row of its own, so that R is
+    invertible. Those rows, in Q's coordinates, are `extra`.
     """
-    n = design.shape[-2]
-    size = design.square().mean(-2).sqrt()
-    slack = size * (1e-10 if dtype == torch.float64 else 1e-5) + ridge
-    # A column that is 0 throughout the sample is taken to be a rare indicator.
-    slack = slack.where(slack > 0, n**-0.5)
-    root = torch.linalg.qr(torch.cat([design / n**0.5, slack.diag_embed()], -2), "r").R
-    return torch.linalg.solve_triangular(root, design, upper=True, left=False), root
 
+    q: Tensor
+    root: Tensor
+    extra: Tensor
 
-def _weighted_root(weights: Tensor, basis: Tensor, root: Tensor) -> Tensor:
-    """The triangular root of Rᵀ Qᵀ diag(weights) Q R, for weights `(*units, n)` that add to 1."""
-    p = basis.shape[-1]
-    if basis.ndim == 2:
-        parts = weights.reshape(-1, len(basis)).split(max(1, (1 << 20) // basis.numel()))
-        gram = torch.cat([(basis.T * part[:, None]) @ basis for part in parts])
-    else:
-        gram = (basis.mT * weights.unsqueeze(-2)) @ basis
-    gram = gram.view(*weights.shape[:-1], p, p)
-    gram.diagonal(dim1=-2, dim2=-1).add_(1e-8)
-    return torch.linalg.cholesky_ex(gram, upper=True).L @ root
+    @staticmethod
+    def of(design: Tensor, dtype: torch.dtype, ridge: Tensor | None = None) -> Basis:
+        """By QR, since a Gram matrix would square the condition number of a shifted column.
+
+        `dtype` is that of the gradients. `ridge` gives each column a row of that length.
+        """
+        n, rounding, design = design.shape[-2], torch.finfo(design.dtype).eps, design.double()
+        size = design.square().mean(-2).sqrt()
+        rows = torch.zeros_like(size) if ridge is None else ridge
+        root = torch.linalg.qr(torch.cat([design / n**0.5, rows.diag_embed()], -2), "r").R
+        least = _COLLINEAR[dtype == torch.float64] * design.std(-2, correction=0)
+        least = least + 4 * max(rounding, 1e-14) * size
+        if may_hold(aliased := root.diagonal(dim1=-2, dim2=-1).abs() <= least):
+            # One that is 0 throughout the sample is taken to be a rare indicator.
+            added = size.where(size > 0, 1.0) * aliased / n**0.5
+            root = torch.linalg.qr(torch.cat([root, added.diag_embed()], -2), "r").R
+            rows = rows.hypot(added)
+        q, extra = (
+            torch.linalg.solve_triangular(root, part, upper=True, left=False)
+            for part in (design, rows.diag_embed())
+        )
+        return Basis(q, root, extra)
+
+    def weighted_root(self, weights: Tensor) -> Tensor:
+        """The triangular root of the Gram matrix under weights `(*units, n)` that add to 1."""
+        q, p = self.q, self.q.shape[-1]
+        if q.ndim == 2:
+            parts = weights.reshape(-1, len(q)).split(max(1, (1 << 20) // q.numel()))
+            gram = torch.cat([(q.T * part[:, None]) @ q for part in parts])
+        else:
+            gram = (q.mT * weights.unsqueeze(-2)) @ q
+        gram = gram.view(*weights.shape[:-1], p, p) + self.extra.mT @ self.extra
+        gram.diagonal(dim1=-2, dim2=-1).add_(1e-8)
+        return torch.linalg.cholesky_ex(gram, upper=True).L @ self.root
 
 
 def _design(inputs: Tensor, layer: dict[str, Weight]) -> Tensor:
@@ -90,14 +111,39 @@ def layer_inputs(module: nn.Module, see: Callable[[nn.Linear, Tensor], None]) ->
         yield
 
 
+@torch.enable_grad()
+def jacobian_of(outputs: Tensor, parameters: list[Tensor]) -> tuple[Tensor, bool]:
+    """Of outputs `(*batch, n, U)` by each model's own weights, `(*batch, n U, P)`.
+
+    With whether it is constant. It differentiates a backward pass, so that the forward pass may
+    be any code.
+    """
+    upstream, models = torch.zeros_like(outputs, requires_grad=True), outputs.shape[:-2].numel()
+    pulled = torch.autograd.grad(
+        outputs, parameters, upstream, create_graph=True, materialize_grads=True
+    )
+    flat = torch.cat([part.reshape(models, -1) for part in pulled], 1).sum(0)
+    columns = torch.vmap(
+        lambda unit: torch.autograd.grad(flat, upstream, unit, retain_graph=True)[0],
+        out_dims=-1,
+        chunk_size=64,
+    )(torch.eye(len(flat), dtype=flat.dtype, device=flat.device))
+    bends = torch.autograd.grad(flat.sum(), parameters, retain_graph=True, allow_unused=True)
+    return finite(columns.flatten(-3, -2)), all(bend is None for bend in bends)
+
+
 class Linearized:
     """A module's outputs `(*batch, n, U)` on some rows, and their derivatives by some weights.
+
+    With `raw`, the outputs are turned into raw values.
 
     Attributes:
         inputs: what each linear layer saw, in each of its calls.
     """
 
-    def __init__(self, predictor: Predictor, given: Tensor | None, weights: list[Weight]) -> None:
+    def __init__(
+        self, predictor: Predictor, given: Tensor | None, weights: list[Weight], raw: bool = False
+    ) -> None:
         self.weights, self.inputs = weights, {}  # type: list[Weight], dict[Any, list[Tensor]]
         self.parameters: list[Tensor] = [weight.raw for weight in weights]
 
@@ -105,7 +151,8 @@ class Linearized:
             self.inputs.setdefault(layer, []).append(inputs)
 
         with torch.enable_grad(), layer_inputs(predictor.module, keep):
-            self.outputs = predictor(given).flatten(-len(predictor.event_shape))
+            outputs = predictor(given) if raw else predictor.call(given)
+            self.outputs = outputs.flatten(-len(predictor.event_shape))
         self.widths: dict[Any, int] = {weight: weight.event_shape.numel() for weight in weights}
 
     @property
@@ -114,35 +161,27 @@ class Linearized:
         fits = count <= _SMALL_WEIGHTS and count * self.outputs.numel() <= _JACOBIAN_NUMBERS
         return fits and all(weight.batch_shape == batch for weight in self.weights)
 
-    @torch.enable_grad()
     def jacobian(self) -> tuple[Tensor, bool] | None:
-        """`(*batch, n U, P)`, and whether it is constant. None if the module has no such thing.
-
-        It differentiates a backward pass, so that the forward pass may be any code.
-        """
-        upstream = torch.zeros_like(self.outputs, requires_grad=True)
-        batch = self.outputs.shape[:-2]
+        """`(*batch, n U, P)`, and whether it is constant. None if the module cannot give it."""
         try:
-            pulled = torch.autograd.grad(
-                self.outputs, self.parameters, upstream, create_graph=True, materialize_grads=True
-            )
-            flat = torch.cat([part.reshape(batch.numel(), -1) for part in pulled], 1).sum(0)
-            columns = torch.vmap(
-                lambda unit: torch.autograd.grad(flat, upstream, unit, retain_graph=True)[0],
-                out_dims=-1,
-                chunk_size=64,
-            )(torch.eye(len(flat), dtype=flat.dtype, device=flat.device))
-            bends = torch.autograd.grad(
-                flat.sum(), self.parameters, retain_graph=True, allow_unused=True
-            )
+            return jacobian_of(self.outputs, self.parameters)
         except RuntimeError:  # some layers, such as EmbeddingBag, have no second backward pass
             return None
-        return finite(columns.flatten(-3, -2)), all(bend is None for bend in bends)
 
 
 def _positive(information: Tensor) -> Tensor:
     """A weight with no information has no gradient either, so any number will do."""
     return information.where(information > 0, 1.0)
+
+
+def _inner_weights(predictor: Predictor, linearized: Linearized) -> set[Weight]:
+    """Those of torch's other layers, such as convolutions, where they feed a last linear one."""
+    if not linearized.inputs or not list(linearized.inputs.values())[-1][0].requires_grad:
+        return set()
+    layers = (one for one in predictor.module.modules() if one not in linearized.inputs)
+    own = (one for one in layers if type(one).__module__.startswith("torch.nn."))
+    inner = {parameter for layer in own for parameter in layer.parameters(recurse=False)}
+    return {weight for weight in linearized.weights if weight.raw in inner}
 
 
 def _blocks(
@@ -163,7 +202,7 @@ def _blocks(
         variances = design.var(-2, correction=0)
         if calls[0].requires_grad:  # hidden units share a scale, and a nearly dead one may wake
             variances = variances + variances.mean(-1, keepdim=True)
-        root = orthonormalize(design, calls[0].dtype, _LAYER_RIDGE * variances.sqrt())[1]
+        root = Basis.of(design, calls[0].dtype, _LAYER_RIDGE * variances.sqrt()).root
         root = root.unsqueeze(-3)
         units = torch.Size((*batch, layer.out_features))
         diagonal = torch.cat([squares[w].reshape(*units, -1) for w in own.values()], -1)
@@ -176,10 +215,13 @@ def _blocks(
         scale = _positive(scale + least.unsqueeze(-1) * hidden)
         block = Factored(_widths(own), units, root, scale, torch.inf, root)
         result |= dict.fromkeys(own.values(), block)
+    inner = _inner_weights(predictor, linearized)
     for weight, square in squares.items():
         if weight not in result:
             typical = square.reshape(*weight.batch_shape, -1).median(-1).values
             typical = typical.view(typical.shape + (1,) * len(weight.event_shape))
+            if weight in inner and weight.batch_shape == least.shape[:-1]:
+                square = square + least.view_as(typical)
             result[weight] = Diagonal(_positive(square + 0.01 * typical))
     return result
 
@@ -214,13 +256,15 @@ def _of_linear(predictor: Predictor, given: Any, curvature: Tensor, memo: dict[A
     free = {name: weight for name, weight in predictor.weights.items() if not weight.frozen}
     if predictor not in memo:
         design = _design(predictor.inputs(given, torch.float64), free)
-        memo[predictor] = orthonormalize(design, predictor.dtype)
-    (basis, root), total = memo[predictor], curvature.sum(-2).unsqueeze(-1)
+        memo[predictor] = Basis.of(design, predictor.dtype)
+    basis, total = memo[predictor], curvature.sum(-2).unsqueeze(-1)
     weights = finite(curvature.mT / total)
-    if weights.shape[-2] * root.numel() > _GRAM_NUMBERS:
+    if weights.shape[-2] * basis.root.numel() > _GRAM_NUMBERS:
         weights = weights.mean(-2, keepdim=True)
-    matrix, scale = _weighted_root(weights, basis, root), total.clamp_min(1e-300)
-    return Factored(_widths(free), total.shape[:-1], matrix, scale, predictor.longest_step, root)
+    matrix, scale = basis.weighted_root(weights), total.clamp_min(1e-300)
+    return Factored(
+        _widths(free), total.shape[:-1], matrix, scale, predictor.longest_step, basis.root
+    )
 
 
 def information_of(
@@ -250,7 +294,7 @@ def information_of(
         return dict.fromkeys(free, block)
 
     if known is None:
-        linearized = Linearized(predictor, given, free)
+        linearized = Linearized(predictor, given, free, raw=True)
         if not (found := linearized.is_small and linearized.jacobian()):
             diagonals = probe(linearized.outputs, curvature, linearized.parameters)
             return memo.setdefault(predictor, _blocks(predictor, linearized, diagonals, least))
@@ -266,7 +310,7 @@ def information_of(
                 predictor,
                 dict.fromkeys(free, Factored(widths, batch, matrix, total, torch.inf, matrix)),
             )
-        known = orthonormalize(jacobian, predictor.dtype)
+        known = Basis.of(jacobian.to(predictor.dtype), predictor.dtype)
         if constant:
             memo[predictor] = known
-    return whole(_weighted_root(weights, *known), known[1])
+    return whole(known.weighted_root(weights), known.root)

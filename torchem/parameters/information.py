@@ -26,9 +26,12 @@ __all__ = [
     "natural_steps",
     "plain_gradients",
     "probe",
+    "with_diagonal",
 ]
 
 _PROBES = 6
+# Numbers in the roots of a block whose units each get their own.
+_MOST_ROOTS = 1 << 20
 
 
 class Information(Protocol):
@@ -242,6 +245,21 @@ class Factored(Joint):
         if self.longest == torch.inf:
             return step
         return _shortened(step, _times(self.gauge, step).norm(dim=-1, keepdim=True), self.longest)
+
+
+def with_diagonal(information: dict[Any, Any], added: dict[Any, Tensor]) -> dict[Any, Any]:
+    """The information in modules' weights, plus a diagonal for some of them."""
+    result = dict(information)
+    for slot, diagonal in added.items():
+        if isinstance(own := information[slot], Diagonal):
+            result[slot] = replace(own, information=own.information + diagonal)
+        elif result[slot] is own and own.units.numel() * own.matrix.shape[-1] ** 2 <= _MOST_ROOTS:
+            parts = (added.get(one, torch.zeros_like(one.raw)) for one in own.widths)
+            rows = torch.cat([part.reshape(*own.units, -1) for part in parts], -1)
+            rows = (rows / own.scale).sqrt().diag_embed()
+            root = torch.linalg.qr(torch.cat([own.matrix.expand_as(rows), rows], -2), "r").R
+            result |= dict.fromkeys(own.widths, replace(own, matrix=root))
+    return result
 
 
 def _mapped(inverse: bool) -> Callable[[dict[Any, Any], dict[Any, Tensor]], list[Tensor]]:

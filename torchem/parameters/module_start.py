@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from ..numerics import finite
-from .gauss_newton import Linearized, layer_inputs, orthonormalize
+from .gauss_newton import Basis, Linearized, layer_inputs
 from .information import probe
 
 if TYPE_CHECKING:
     from .predictor import Predictor, Weight
 
-__all__ = ["is_untrained", "start_module"]
+__all__ = ["regress", "start_module"]
 
 # Linear layers, with those of their weights that a start may set.
 Layers = dict[nn.Module, dict[str, "Weight"]]
@@ -24,10 +24,12 @@ _GAUSS_NEWTON_STEPS = 8
 _GAIN = 3.0
 
 
-def is_untrained(layer: nn.Module) -> bool:
-    """Whether a linear layer still lies within ±1/√in_features, where torch draws a new one."""
+def _is_untrained(layer: nn.Module) -> bool:
+    """Whether a linear layer has a bias of 0, or lies within ±1/√in_features, as torch draws it."""
     if not isinstance(layer, nn.Linear):
         return False
+    if layer.bias is not None and not layer.bias.any():
+        return True
     bound = 1.001 * layer.weight.shape[-1] ** -0.5
     return all(bool((p.abs() <= bound).all()) for p in layer.parameters(recurse=False))
 
@@ -70,20 +72,29 @@ def _each(models: Tensor, like: Tensor) -> Tensor:
     return models.view(models.shape + (1,) * (like.ndim - models.ndim))
 
 
-def _approach(predictor: Predictor, given: Tensor, target: Tensor, weights: list[Weight]) -> None:
+def _approach(
+    predictor: Predictor, given: Tensor, target: Tensor, weights: list[Weight], shares: Any = None
+) -> None:
     """Least squares of the outputs on the target, by Gauss-Newton steps that are kept if good."""
-    best, kept = torch.full_like(target[..., 0, 0], torch.inf), [w.read() for w in weights]
+    kept = [weight.read() for weight in weights]
+    best = kept[0].new_full(predictor.batch_shape, torch.inf)
+    roots = target.new_ones(()) if shares is None else shares.sqrt().unsqueeze(-1)
     points, exact = kept, False
     for _ in range(_GAUSS_NEWTON_STEPS):
         linearized = Linearized(predictor, given, weights)
-        residuals = (target - linearized.outputs.detach()).flatten(-2).unsqueeze(-1)
+        outputs = linearized.outputs.detach()
+        factors = roots.where(target == target, 0.0).expand_as(outputs).flatten(-2).unsqueeze(-1)
+        residuals = (target.nan_to_num(0.0) - outputs).flatten(-2).unsqueeze(-1) * factors
         better = (error := residuals.square().mean((-2, -1))) < best
         best = error.where(better, best)
         kept = [new.where(_each(better, new), old) for new, old in zip(points, kept)]
         if exact or not (found := linearized.jacobian()):
             break
-        (basis, root), exact = orthonormalize(found[0], predictor.dtype), found[1]
-        step = torch.linalg.solve_triangular(root, basis.mT @ finite(residuals), upper=True)
+        (q, root, _), exact = (
+            Basis.of((found[0] * factors).to(predictor.dtype), predictor.dtype),
+            found[1],
+        )
+        step = torch.linalg.solve_triangular(root, q.mT @ finite(residuals), upper=True)
         steps = (step[..., 0] / residuals.shape[-2]).split(list(linearized.widths.values()), -1)
         points = [
             (new + step.reshape(new.shape)).where(_each(better, new), old.lerp(new, 0.25))
@@ -95,19 +106,31 @@ def _approach(predictor: Predictor, given: Tensor, target: Tensor, weights: list
         weight.write(value)
 
 
-def start_module(predictor: Predictor, given: Tensor, raw: Tensor, weights: list[Weight]) -> None:
-    """Make a module about constant on the rows `given`, at raw values `(*batch, *event)`.
+def _is_affine(predictor: Predictor, given: Tensor, weights: list[Weight]) -> bool:
+    """Whether it is small, and its outputs are affine in the weights."""
+    linearized = Linearized(predictor, given, weights)
+    return bool((found := linearized.is_small and linearized.jacobian()) and found[1])
 
-    If its outputs are affine in its weights, any of `weights` may change. Otherwise only those of
-    untrained linear layers do: a hidden one is scaled to its inputs, and a last one starts flat.
+
+def regress(
+    predictor: Predictor, given: Tensor, y: Tensor, shares: Tensor, weights: list[Weight]
+) -> None:
+    """Weighted least squares, if the outputs are affine in the weights."""
+    if _is_affine(predictor, given, weights):
+        _approach(predictor, given, y.double(), weights, shares)
+
+
+def start_module(predictor: Predictor, given: Tensor, value: Tensor, weights: list[Weight]) -> None:
+    """Make a module's outputs about constant on the rows `given`, at `value`, `(*batch, *event)`.
+
+    If they are affine in its weights, any of `weights` may change. Otherwise only those of
+    untrained linear layers do: a first one is scaled to its inputs, and a last one starts flat.
     """
     layers: Layers = {
         layer: {name: w for name, w in predictor.weights_of(layer).items() if w in weights}
-        for layer in predictor.module.modules()
-        if is_untrained(layer)
+        for layer in filter(_is_untrained, predictor.module.modules())
     }
-    linearized = Linearized(predictor, given, weights)
-    if not ((found := linearized.is_small and linearized.jacobian()) and found[1]):
+    if not _is_affine(predictor, given, weights):
         weights = [weight for own in layers.values() for weight in own.values()]
     if not weights:
         return
@@ -119,4 +142,4 @@ def start_module(predictor: Predictor, given: Tensor, raw: Tensor, weights: list
     if direct and not Linearized(predictor, given, direct).is_small:
         direct = [weight for weight in direct if len(weight.event_shape) == 1]
     if direct and Linearized(predictor, given, direct).is_small:
-        _approach(predictor, given, raw.reshape(*predictor.batch_shape, 1, -1).double(), direct)
+        _approach(predictor, given, value.reshape(*predictor.batch_shape, 1, -1).double(), direct)

@@ -16,7 +16,7 @@ from .._stored import predictor_from_0_2_4
 from ..kernels import times_rows
 from .constraints import Constraint, Simplex
 from .gauss_newton import information_of
-from .module_start import start_module
+from .module_start import regress, start_module
 from .slot import Placement, Slot
 
 __all__ = ["Predictor", "Weight", "output_size"]
@@ -273,6 +273,11 @@ class Predictor(nn.Module):
         """The raw values, `(*batch, n, *event)`; n is 1 with no covariates."""
         if self.linear:
             return self.outputs(given).type(precision).mT.unflatten(-1, self.event_shape)
+        output = self.call(given, precision)
+        return output if self.returns_raw else self.constraint.to_raw(output)
+
+    def call(self, given: Tensor | None, precision: torch.dtype = torch.float64) -> Tensor:
+        """What the module itself returns, in the shape of the raw values."""
         batch = self.batch_shape if self._is_repeated else torch.Size()
         takes_rows = self.conditional and given is not None
         arguments = (self.inputs(given, self.dtype),) if takes_rows else ()  # type: ignore[arg-type]
@@ -289,8 +294,7 @@ class Predictor(nn.Module):
         output = (
             output.type(precision).reshape(*batch, n, -1 if n else size).expand(*batch, n, size)
         )
-        output = output.unflatten(-1, self.event_shape)
-        return output if self.returns_raw else self.constraint.to_raw(output)
+        return output.unflatten(-1, self.event_shape)
 
     def _check_width(self, width: float, shown: str) -> None:
         """One number may stand for all columns, but not for all of a softmax's logits."""
@@ -370,7 +374,14 @@ class Predictor(nn.Module):
                 weight.write(raw.reshape(shape) if name == "bias" else raw.new_zeros(shape))
         elif wanted and self.conditional:
             with torch.inference_mode(False), torch.no_grad():
-                start_module(self, given.clone(), raw, list(wanted.values()))
+                target = raw if self.returns_raw else self.constraint.to_value(raw)
+                start_module(self, given.clone(), target, list(wanted.values()))
+
+    def regress(self, given: Any, y: Tensor, shares: Tensor, requested: Container[Slot]) -> None:
+        """Weighted least squares of `y`, `(n, U)`, if it is small and affine in its weights."""
+        if wanted := [weight for weight in self.weights.values() if weight in requested]:
+            with torch.inference_mode(False), torch.no_grad():
+                regress(self, given.clone(), y, shares, wanted)
 
     def information(
         self, given: Tensor | None, curvature: Tensor, count: Tensor, memo: dict[Any, Any]
