@@ -134,7 +134,7 @@ def run(model: Model, data: Any, options: Options, method: Method, trainer: Any 
         stack.enter_context(torch.no_grad())
         with ranks.together():
             source = task.source() if task else Source(data, options.aligned, options.fields, model)
-        widens = method.widens and model._can_widen
+        widens = method.own_steps and model._can_widen
         dataset, commit = stack.enter_context(
             prepared(
                 model,
@@ -158,7 +158,7 @@ def run(model: Model, data: Any, options: Options, method: Method, trainer: Any 
         else:
             if options.max_iter:
                 release_zeros(model, max(dataset.n, dataset.n_weighted))
-            start(model, dataset, options, method.searches)
+            start(model, dataset, options, method.searches, method.own_steps)
             if options.max_iter and not task:
                 place_edges(model, dataset)
             follow_residuals(model, dataset)

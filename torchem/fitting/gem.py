@@ -35,6 +35,10 @@ _EPOCHS = 100
 _LEAST_RATE = 0.05
 
 
+def _rate_under_an_encoder(t: int) -> float:
+    return max((t + 1) ** -FORGETTING, _LEAST_RATE)
+
+
 class GEMTrainer:
     """Closed-form M-steps for the parameters that have them, and gradient steps for the rest.
 
@@ -85,7 +89,7 @@ class GEMTrainer:
         **online: Any,
     ) -> None:
         if encoder is not None and not online.keys() & {"momentum", "schedule"}:
-            online["schedule"] = lambda t: max((t + 1) ** -FORGETTING, _LEAST_RATE)
+            online["schedule"] = _rate_under_an_encoder
         self.model, self.online = model, OnlineEM(model, **online)
         self.network = Network(model, encoder, encodes, loss, whiten)
         paths = [gradient] if isinstance(gradient, str) else list(gradient)
@@ -206,7 +210,7 @@ class GEMTrainer:
         # A search would fit the model's own layers to features that are about to change.
         searches = self.network.encoder is None or not self.model.conditional
         return fit(
-            self.model, task, settings, method._replace(searches=searches, widens=False), self
+            self.model, task, settings, method._replace(searches=searches, own_steps=False), self
         )
 
     def _by_epochs(self, problem: Any) -> Any:

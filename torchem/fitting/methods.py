@@ -112,4 +112,4 @@ def natural_gradient(closed: list[Slot]) -> Method:
 def with_optimizer(stepper: Stepper, closed: list[Slot], safeguard: bool) -> Method:
     """Without `safeguard` the fit is the user's own, and so starts only once."""
     steps = partial(by_optimizer, stepper=stepper, closed=closed, safeguard=safeguard)
-    return Method("optimizer", steps, searches=safeguard, widens=False)
+    return Method("optimizer", steps, searches=safeguard, own_steps=False)

@@ -314,13 +314,14 @@ class Method(NamedTuple):
         name: as checkpoints record it.
         steps: the start, and then each iteration.
         searches: whether a fresh model's start is the best of several.
-        widens: whether a fresh model may become float64, which an optimizer's state would not.
+        own_steps: False for a torch optimizer, which is tuned to a network's own weights and keeps
+            a state in their dtype. A fit then neither restarts a network nor makes it float64.
     """
 
     name: str
     steps: Callable[[Any], Iterator[Step]]
     searches: bool = True
-    widens: bool = True
+    own_steps: bool = True
 
 
 class Coordinates:

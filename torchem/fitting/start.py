@@ -32,8 +32,13 @@ _ROWS_PER_PARAMETER = 4
 _SEARCHED_NUMBERS = 1 << 23
 
 
-def start(model: Model, data: Data, options: Options, searches: bool) -> None:
-    """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked."""
+def start(
+    model: Model, data: Data, options: Options, searches: bool, networks: bool = False
+) -> None:
+    """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked.
+
+    A module with hidden units starts as it was given, unless `networks`.
+    """
     if data.counts is not None:
         _start_by_group(model, data, options, searches)
         return
@@ -41,7 +46,7 @@ def start(model: Model, data: Data, options: Options, searches: bool) -> None:
         weight
         for one in _predictors(model)
         for weight in one.weights.values()
-        if weight.is_doubtful and (searches or one.linear or one.is_shallow)
+        if weight.is_doubtful and (networks or one.linear or one.is_shallow)
     ]
     if not doubted:
         _start(model, data, options, searches)
