@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from test_hmm import Chained
 from test_networks import Unbend
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from zoo import TRAINERS, Specimen, gem, values
@@ -68,6 +69,28 @@ def fresh_models_share_a_start_on_sorted_data():
         model = te.GaussianMixture(3, 2)
         assert train(model, x[rows], **WORLD).log_likelihood > it.truth(x).sum()
         assert_same_everywhere(model)
+
+
+def modules_that_each_rank_draws_for_itself():
+    torch.manual_seed(0)
+    hours = torch.rand(300, 1).double()
+    y, given, rows = torch.poisson((1 + 2 * hours).exp()), 1.7e9 + 3600 * hours, own(300)
+    best = te.mle(te.Poisson(log_rate=nn.Linear(1, 1)).double(), y, given=hours).log_likelihood
+    torch.manual_seed(dist.get_rank())
+    for module in (nn.Linear(1, 1), nn.Sequential(nn.Linear(1, 1))):
+        fit = te.mle(model := te.Poisson(log_rate=module), y[rows], given=given[rows], **WORLD)
+        assert_close(fit.log_likelihood, best, atol=1e-3, rtol=0)
+        assert_same_everywhere(model)
+
+
+def shrinkage_sees_every_rank_s_rows():
+    x = torch.randn(40, 30, generator=torch.Generator().manual_seed(0)).double()
+    whole, model = (
+        te.Normal(n_features=30).double().set_prior("covariance", te.Shrinkage()) for _ in "ab"
+    )
+    whole.m_step(whole.e_step(x))
+    model.m_step(model.e_step(x[own(40)]).all_reduce())
+    assert_close(model.covariance, whole.covariance)
 
 
 def sequences_and_groups():
@@ -205,6 +228,8 @@ if __name__ == "__main__":
     else:
         shards_equal_the_whole()
         fresh_models_share_a_start_on_sorted_data()
+        modules_that_each_rank_draws_for_itself()
+        shrinkage_sees_every_rank_s_rows()
         sequences_and_groups()
         statistics_reduce_by_hand()
         one_all_reduce_an_iteration()

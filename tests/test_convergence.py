@@ -347,6 +347,27 @@ def test_components_that_are_given_equal_separate(rates, restarts):
     assert total(te.em(model, x, restarts=restarts)) > truth(x).sum().item()
 
 
+def test_equal_components_separate_under_an_optimizer_and_online():
+    x = torch.randn(400, 1) + 8 * (torch.arange(400) % 2)[:, None]
+    for train in (
+        lambda model: te.mle(model, x, lambda p: torch.optim.Adam(p, 0.01), max_iter=5, tol=0),
+        lambda model: te.OnlineEM(model).step(x),
+    ):
+        train(model := te.GaussianMixture(2, 1, weights=[0.5, 0.5], means=0.0, covariances=1.0))
+        assert sorted(model.means[:, 0].tolist()) == approx([0, 8], abs=0.3)
+
+
+def test_a_failed_fit_leaves_a_trained_layer_as_the_start():
+    y, given, _ = regression("normal", 0)
+    te.em(trained := te.Normal(mean=nn.Linear(4, 1)).double(), y, given=given)
+    model = te.Poisson(log_rate=copy.deepcopy(trained.mean))
+    counts = model.sample(given=given, seed=0)
+    before = model(counts, given=given).sum().item()
+    with pytest.raises(ValueError):
+        te.mle(model, counts, given=given, validation={"x": -counts - 1, "given": given})
+    assert total(te.mle(model, counts, given=given, max_iter=0)) == approx(before)
+
+
 @pytest.mark.parametrize("train", [te.em, te.mle, gem])
 @pytest.mark.parametrize("apart", [6, 30])
 def test_an_estimated_zero_yields_to_later_data(apart, train):

@@ -158,7 +158,9 @@ def run(model: Model, data: Any, options: Options, method: Method, trainer: Any 
         else:
             if options.max_iter:
                 release_zeros(model, max(dataset.n, dataset.n_weighted))
-            start(model, dataset, options, method.searches, method.own_steps)
+            # Only textbook EM is meant to stay at a saddle.
+            twins = method.searches or not method.own_steps
+            start(model, dataset, options, method.searches, networks=method.own_steps, twins=twins)
             if options.max_iter and not task:
                 place_edges(model, dataset)
             follow_residuals(model, dataset)

@@ -195,7 +195,7 @@ class OnlineEM(nn.Module):
         if starts or any(slot.follows_data for slot in slots):
             source = self._source(batch, fields)
             with prepared(model, source, Plan(), starts, self.ranks) as (data, commit):
-                start(model, data, Options(), searches=False)
+                start(model, data, Options(), searches=False, twins=True)
                 commit()
         self.ranks.share(model)
         return 1 if starts else _TRUSTED_STEPS

@@ -1,6 +1,7 @@
 """The start: placeholders are set from the data, by one partition or by a search."""
 
 import copy
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -33,15 +34,25 @@ _SEARCHED_NUMBERS = 1 << 23
 
 
 def start(
-    model: Model, data: Data, options: Options, searches: bool, networks: bool = False
+    model: Model,
+    data: Data,
+    options: Options,
+    searches: bool,
+    *,
+    networks: bool = False,
+    twins: bool = False,
 ) -> None:
     """A fresh mixture gets a search if `searches`; any mixture gets one if restarts are asked.
 
-    A module with hidden units starts as it was given, unless `networks`.
+    A module with hidden units starts as it was given, unless `networks`. So do components that
+    were given equal, unless `twins`.
     """
     if data.counts is not None:
         _start_by_group(model, data, options, searches)
         return
+    enough = options.max_iter and data.n_weighted > model.n_latent
+    if twins and enough and model.is_apart and has_twins(model):
+        options = replace(options, restarts=max(options.restarts or _TWIN_RESTARTS, 2))
     doubted = [
         weight
         for one in _predictors(model)
@@ -53,9 +64,10 @@ def start(
         return
     # A new layer's random weights suit only standardised covariates, but it may have been trained.
     as_given = copy.deepcopy(model)
-    for slot in doubted:
-        slot.forget()
-    _start(model, data, options, searches)
+    with ExitStack() as stack:
+        for weight in doubted:
+            stack.enter_context(weight.in_doubt())
+        _start(model, data, options, searches)
     _start(as_given, data, options, searches=False)
     adopt_if_better(model, as_given, data.spaced(FEWEST_SAMPLED))
 
@@ -147,8 +159,6 @@ def _needs_proxy(model: Model, search: Search) -> bool:
 
 def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
     placeholders = any(slot.is_placeholder for slot in model.find())
-    if searches and options.max_iter and model.is_apart and has_twins(model):
-        options = replace(options, restarts=max(options.restarts or _TWIN_RESTARTS, 2))
     fresh = placeholders and _is_fresh(model)
     asked = model.n_latent > 1 and options.restarts is not None and options.restarts > 1
     if not placeholders and not asked:

@@ -195,8 +195,10 @@ def _blocks(
     result: dict[Weight, Any] = {}
     for layer, calls in linearized.inputs.items():
         own = {name: w for name, w in predictor.weights_of(layer).items() if w in squares}
-        batch = linearized.outputs.shape[:-2]
-        if not own or layer.in_features > _WIDEST_LAYER or len(calls) % batch.numel():
+        batch, sizes = linearized.outputs.shape[:-2], {len(call) for call in calls}
+        # Each copy must have called it as often, on as many rows.
+        alike = len(calls) % batch.numel() == 0 and len(sizes) == 1 and 0 not in sizes
+        if not (own and alike) or layer.in_features > _WIDEST_LAYER:
             continue
         design = _design(finite(torch.cat(calls).detach()).view(*batch, -1, layer.in_features), own)
         variances = design.var(-2, correction=0)
@@ -228,28 +230,35 @@ def _blocks(
 
 def _damping_root(blocks: dict[Weight, Any], widths: dict[Any, int], batch: torch.Size) -> Tensor:
     """A matrix B, `(*batch, P, P)`, for which Bᵀ B has the blocks on its diagonal."""
-    count = sum(widths.values())
+    count, ones = sum(widths.values()), (1,) * len(batch)
     identity = torch.eye(count, dtype=torch.float64, device=next(iter(widths)).raw.device)
-    # Row j of each weight's part is the j-th coordinate vector.
-    parts = {
-        weight: part.reshape(count, *(1,) * len(batch), *weight.event_shape)
-        for weight, part in zip(widths, identity.split(list(widths.values()), 1))
-    }
-    rows = []
-    for block in {id(block): (weight, block) for weight, block in blocks.items()}.values():
-        weight, own = block
-        if isinstance(own, Diagonal):
-            rows.append(parts[weight] * own.information.sqrt())
-        else:
-            vector = torch.cat(
-                [
-                    parts[w].reshape(count, *(1,) * len(batch), own.units[-1], -1)
-                    for w in own.widths
-                ],
-                -1,
-            )
-            rows.append((own.matrix @ vector.unsqueeze(-1))[..., 0] * own.scale.sqrt())
-    return torch.cat([part.reshape(count, *batch, -1) for part in rows], -1).movedim(0, -1)
+    # B's columns are the blocks' roots applied to each coordinate vector, on the first axis.
+    parts = dict(zip(widths, identity.split(list(widths.values()), 1)))
+    columns: dict[int, Tensor] = {}
+    for weight, block in blocks.items():
+        if isinstance(block, Diagonal):
+            own = parts[weight].reshape(count, *ones, *weight.event_shape)
+            columns[id(block)] = own * block.information.sqrt()
+        elif id(block) not in columns:
+            by_unit = [parts[w].reshape(count, *ones, block.units[-1], -1) for w in block.widths]
+            product = block.matrix @ torch.cat(by_unit, -1).unsqueeze(-1)
+            columns[id(block)] = product[..., 0] * block.scale.sqrt()
+    return torch.cat([one.reshape(count, *batch, -1) for one in columns.values()], -1).movedim(
+        0, -1
+    )
+
+
+def _damped(
+    predictor: Predictor, linearized: Linearized, weighted: Tensor, least: Tensor
+) -> Factored:
+    """A small network's G with its damping, from the Jacobian times the roots of the weights."""
+    widths, batch = linearized.widths, weighted.shape[:-2]
+    squares = weighted.square().sum(-2).split(list(widths.values()), -1)
+    diagonals = [square.reshape(weight.raw.shape) for square, weight in zip(squares, widths)]
+    blocks = _blocks(predictor, linearized, diagonals, least / _DAMPING)
+    damping = _damping_root(blocks, widths, batch) * _DAMPING**0.5
+    root = torch.linalg.qr(torch.cat([weighted, damping], -2), "r").R
+    return Factored(widths, batch, root, torch.ones_like(least), torch.inf, root)
 
 
 def _of_linear(predictor: Predictor, given: Any, curvature: Tensor, memo: dict[Any, Any]) -> Any:
@@ -285,32 +294,24 @@ def information_of(
     curvature = curvature if predictor.conditional else curvature.sum(-2, keepdim=True)
     if isinstance(known := memo.get(predictor), dict):
         return known
-    batch, widths = curvature.shape[:-2], {w: w.event_shape.numel() for w in free}
-    total = curvature.sum((-2, -1)).unsqueeze(-1).clamp_min(1e-300)
-    weights, least = curvature.flatten(-2) / total, _LEAST_HIDDEN * count.unsqueeze(-1)
-
-    def whole(matrix: Tensor, gauge: Tensor) -> dict[Any, Any]:
-        block = Factored(widths, batch, matrix, total, predictor.longest_step, gauge)
-        return dict.fromkeys(free, block)
-
-    if known is None:
+    least = _LEAST_HIDDEN * count.unsqueeze(-1)
+    if (basis := known) is None:
         linearized = Linearized(predictor, given, free, raw=True)
         if not (found := linearized.is_small and linearized.jacobian()):
             diagonals = probe(linearized.outputs, curvature, linearized.parameters)
             return memo.setdefault(predictor, _blocks(predictor, linearized, diagonals, least))
         jacobian, constant = found
-        if not constant and not predictor.is_shallow:
-            weighted = jacobian * weights.sqrt().unsqueeze(-1)
-            squares = weighted.square().sum(-2).split(list(widths.values()), -1)
-            diagonals = [square.reshape(w.raw.shape) for square, w in zip(squares, free)]
-            blocks = _blocks(predictor, linearized, diagonals, least / total / _DAMPING)
-            damping = _damping_root(blocks, widths, batch)
-            matrix = torch.linalg.qr(torch.cat([weighted, damping * _DAMPING**0.5], -2), "r").R
-            return memo.setdefault(
-                predictor,
-                dict.fromkeys(free, Factored(widths, batch, matrix, total, torch.inf, matrix)),
-            )
-        known = Basis.of(jacobian.to(predictor.dtype), predictor.dtype)
+        if not (constant or predictor.is_shallow):
+            weighted = jacobian * curvature.flatten(-2).sqrt().unsqueeze(-1)
+            block = _damped(predictor, linearized, weighted, least)
+            return memo.setdefault(predictor, dict.fromkeys(free, block))
+        basis = Basis.of(jacobian.to(predictor.dtype), predictor.dtype)
         if constant:
-            memo[predictor] = known
-    return whole(known.weighted_root(weights), known.root)
+            memo[predictor] = basis
+    total = curvature.sum((-2, -1)).unsqueeze(-1).clamp_min(1e-300)
+    root, widths = (
+        basis.weighted_root(curvature.flatten(-2) / total),
+        {w: w.event_shape.numel() for w in free},
+    )
+    block = Factored(widths, total.shape[:-1], root, total, predictor.longest_step, basis.root)
+    return dict.fromkeys(free, block)

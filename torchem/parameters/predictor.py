@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -106,6 +107,15 @@ class Weight(Slot):
     def is_doubtful(self) -> bool:
         """Whether it is as it was given, which may or may not have been trained."""
         return self._given and not self.frozen and self.untouched
+
+    @contextmanager
+    def in_doubt(self) -> Iterator[None]:
+        """A placeholder only for the time being, since the fit may yet fail and be undone."""
+        self.forget()
+        try:
+            yield
+        finally:
+            self._given = True
 
 
 class Predictor(nn.Module):
