@@ -247,7 +247,8 @@ def test_the_keys_of_format_2(tmp_path):
     assert {name: " ".join(state) for name, state in saved["state"].items()} == {
         "watch": "held_out best",
         "stopping": "tol history may_fall settled fell stalled restarted_at restarted_from",
-        "ascent": "point m_step slope step_length rejections accepted gain memory oldest scale",
+        "ascent": "point m_step slope hidden step_length rejections accepted gain memory oldest "
+        "scale",
     }
     (trainer := autoencoder()[0]).step(X)
     state = trainer.state_dict()

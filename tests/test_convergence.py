@@ -437,3 +437,21 @@ def test_wrapped_lines_start_as_bare_ones_do(reference):
     for _ in range(5):
         model = te.Mixture(te.Normal(mean=nn.Sequential(nn.Linear(1, 1))), 2)
         assert total(te.mle(model, table.co2, given=table.gnp)) == approx(-66.939768, abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("loc", [1.0, 2.5, 4.0])
+def test_a_concentration_climbs_back_from_nearly_zero(loc, dtype):
+    x = stats.vonmises(3, -1.4).rvs(300, random_state=0)
+    model = te.VonMises(loc=loc, concentration=1e-6, dtype=dtype)
+    best = stats.vonmises.logpdf(x, *stats.vonmises.fit(x, fscale=1)[:2]).sum()
+    assert total(te.mle(model, x)) == approx(best, abs=1e-3)
+
+
+@pytest.mark.parametrize("train", [te.em, te.mle])
+def test_a_df_comes_back_from_its_limit(train):
+    x = stats.t(5).rvs(500, random_state=0)
+    fit = train(te.StudentT(df=1e9, loc=0.0, scale=1.0), x)
+    assert fit.converged and total(fit) == approx(
+        stats.t.logpdf(x, *stats.t.fit(x)).sum(), abs=1e-3
+    )

@@ -73,6 +73,10 @@ def test_variances_beyond_float32_read_back_finite_and_positive(kind, scale):
     )
     matrices = model.covariances.diag_embed() if kind == "diag" else model.covariances
     assert matrices.isfinite().all() and not torch.linalg.cholesky_ex(matrices.double()).info.any()
+    rows = model.sample(5)
+    assert_close(model.to_torch().log_prob(rows).float(), model(rows), rtol=1e-4, atol=1e-3)
+    estimator = te.sklearn.to_sklearn(model)
+    assert np.isfinite([estimator.covariances_, estimator.precisions_]).all()
 
 
 @pytest.fixture(scope="module")

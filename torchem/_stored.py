@@ -24,6 +24,7 @@ def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
         own, newton = state["ascent"]["own"], state["ascent"]["newton"]
         renamed = {"safe": "m_step", "length": "step_length"}
         state["ascent"] = {renamed.get(name, name): value for name, value in own.items()} | newton
+        state["ascent"]["hidden"] = torch.zeros_like(own["gain"])
     stopping = dict(state["stopping"])
     never = torch.zeros_like(stopping["settled"])
     stopping |= {"stalled": never, "restarted_at": never.long()}

@@ -149,7 +149,10 @@ def _export(model: modules.GaussianMixture, estimator: Any) -> Any:
     if estimator.covariance_type != normal.covariance_type:  # scikit-learn ties only full ones
         values = {name: v.expand(model.n_components, *v.shape) for name, v in values.items()}
     for name, value in {"weights_": model.weights, "means_": model.means, **values}.items():
-        setattr(estimator, name, value.to("cpu", model.dtype).numpy().copy())
+        rounded = value.to("cpu", model.dtype)  # float32 cannot hold the square of every scale
+        setattr(
+            estimator, name, (rounded if rounded.isfinite().all() else value.cpu()).numpy().copy()
+        )
     return estimator
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, distributions, nn
 
 from ..draws import draw, rows_at
-from ..numerics import invert_lower, may_hold
+from ..numerics import invert_lower, is_traced, may_hold
 from ..parameters import (
     LONGEST_LOG_STEP,
     Constraint,
@@ -31,6 +31,7 @@ from .gaps import Gaps
 __all__ = ["STRUCTURES", "LowRank", "Scatter", "Structure"]
 
 _FEW_COLUMNS = 3
+_LARGEST_LOG_SCALE = 40.0
 
 
 class Structure:
@@ -86,7 +87,10 @@ class Structure:
         return self, raw if raw.shape[-1] == 1 else raw[..., columns]
 
     def normal(self, mean: Tensor, raw: Tensor) -> distributions.Distribution:
-        return distributions.Independent(distributions.Normal(mean, raw.exp().to(mean.dtype)), 1)
+        # torch squares the scale, which may leave the range of float32.
+        extreme = raw.is_cpu and not is_traced() and (raw.abs() > _LARGEST_LOG_SCALE).any()
+        scale = raw.exp() if extreme else raw.exp().to(mean.dtype)
+        return distributions.Independent(distributions.Normal(mean.to(scale.dtype), scale), 1)
 
     def bounds(self, log_floor: Tensor) -> Tensor:
         """Lower bounds on the raw values."""

@@ -23,7 +23,7 @@ from .network import evaluating
 from .options import Options
 from .problem import Method, Problem, Step, follow_residuals
 from .report import repairs_of, warn
-from .rescue import is_hopeless, refuse_impossible_rows, release_zeros, rescue
+from .rescue import is_hopeless, leave_plateau, refuse_impossible_rows, release_zeros, rescue
 from .result import Fit, Status
 from .start import generator_for, start
 from .stopping import Stopping, default_tolerance
@@ -223,6 +223,10 @@ def _iterate(
     patient = not (watch.needs_model or checkpoint or problem.module is not problem.model)
     limit = 0 if watch.exhausted(len(history) - 1) else options.max_iter
     history, status = iterate(problem, steps, limit, stopping, after, history, patient)
+    may_go_on = method.searches and method.own_steps and len(history) <= limit
+    if status == "converged" and may_go_on and leave_plateau(problem):
+        stopping.settled[:] = False
+        history, status = iterate(problem, begin()[1], limit, stopping, after, history, patient)
     if checkpoint and status not in ("diverged", "decreased"):
         checkpoint.write(history, finished=True)
     return history, "stopped" if limit < options.max_iter else status, stopping

@@ -1,6 +1,7 @@
-"""Values from which no step can climb: estimated zeros, and starts that overflow."""
+"""Values from which no step can climb: estimated zeros, plateaus, and starts that overflow."""
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
@@ -16,13 +17,14 @@ from .options import Options
 from .problem import Problem, Step
 from .start import start
 
-__all__ = ["is_hopeless", "refuse_impossible_rows", "release_zeros", "rescue"]
+__all__ = ["is_hopeless", "leave_plateau", "refuse_impossible_rows", "release_zeros", "rescue"]
 
 # What it costs to release one zero, in nats for all the data.
 _RELEASED = 1e-6
 # Mean log-densities of an entry: below the first, rough information says little of the way to go;
 # below the second, gradients overflow.
 _CLIFF, _OVERFLOW = -1e3, -1e20
+_FAR_DF, _NEARER_DF = math.log(1e4), math.log(300)
 # Added to logarithms, and the powers of 16 by which a module's weights are divided.
 _SHIFTS, _SHRINKINGS = (2, 4, 8, 16, 32, 64), range(1, 9)
 
@@ -97,6 +99,21 @@ def rescue(model: Model, data: Dataset, options: Options) -> None:
     data.ranks.share(rival)
     pairs = zip(model.find(), rival.find())
     _adopt_where_better(problem, {own: new.read() for own, new in pairs if not own.frozen}, best)
+
+
+def leave_plateau(problem: Problem) -> bool:
+    """Bring back each df that lies so far out that no step feels the data. True if one gains."""
+    far = [s for path, s in problem.model.named_slots().items() if path.rpartition(".")[2] == "df"]
+    far = [slot for slot in far if not slot.frozen and (slot.read() > _FAR_DF).any()]
+    if not far or problem.has_priors:
+        return False
+    before = best = problem.log_likelihood()
+    for slot in far:
+        for entry in (slot.read().view(problem.size, -1) > _FAR_DF).any(0).nonzero()[:, 0].tolist():
+            raw = slot.read()
+            raw.view(problem.size, -1)[:, entry].clamp_max_(_NEARER_DF)
+            best = _adopt_where_better(problem, {slot: raw}, best)
+    return bool((best != before).any())
 
 
 def _blame(model: Model, row: Rows) -> str:
