@@ -15,6 +15,7 @@ __all__ = [
     "base_of",
     "construct",
     "ends_of",
+    "is_factored",
     "is_real",
     "learned_arguments",
     "method_of",
@@ -32,6 +33,12 @@ def base_of(constraint: Any) -> Any:
 
 def is_real(constraint: Any) -> bool:
     return isinstance(base_of(constraint), type(constraints.real))
+
+
+def is_factored(constraint: Any) -> bool:
+    """Whether torch maps onto it from a lower triangle that has logs on its diagonal."""
+    kinds = type(constraints.lower_cholesky), type(constraints.positive_definite)
+    return isinstance(constraint, kinds)
 
 
 def _parameters(kind: Any) -> dict[str, inspect.Parameter]:

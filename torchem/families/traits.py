@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
+from ..numerics import finite
 from .torch_classes import ends_of, method_of
 
 __all__ = ["Traits", "find_traits"]
@@ -55,7 +56,7 @@ def _points(distribution: Any) -> Tensor:
     if support.is_discrete:
         if distribution.event_shape:  # one count, in the first place
             return (torch.arange(shape[-1], device="cpu") == 0).double().expand(1, *shape)
-        return low.nan_to_num(0.0, 0.0, 0.0)[None]
+        return finite(low)[None]
     generator = torch.Generator().manual_seed(0)
     if distribution.event_shape:
         transform = transform_to(support)
@@ -76,10 +77,12 @@ def _invariance(
     The density and the support must follow the data, which is a linear equation in those rates.
     """
     moves = [(name, True) for name in trials[0] if scales] + [(name, False) for name in real]
+    if not moves:
+        return {}, {}
     equations = []
-    for values in trials if moves else ():
-        x, example = _points(build(values)), build(values)
-        entries = example.event_shape.numel()
+    for values in trials:
+        example = build(values)
+        x, entries = _points(example), example.event_shape.numel()
         if example.support is constraints.positive_definite:
             entries = (entries + example.event_shape[0]) // 2
 
@@ -95,17 +98,14 @@ def _invariance(
             up, down = (changed(values | {name: values[name] + s}, 0.0) for s in (steps, -steps))
             columns.append(up - down)
         equations.append(torch.stack(columns, 1) / (2 * _STEP))
-    if not equations:
-        return {}, {}
     table = torch.cat(equations)
     of_data, of_moves = table[table.isfinite().all(1)].split([1, len(moves)], 1)
     rates = (2 * torch.linalg.pinv(of_moves, atol=1e-6) @ -of_data).round() / 2
     if not torch.allclose(of_moves @ rates, -of_data, 1e-4, 1e-4):
         return {}, {}
     found = [(*move, rate) for move, rate in zip(moves, rates.flatten().tolist()) if rate]
-    return {k: rate for k, times, rate in found if times}, {
-        k: r for k, times, r in found if not times
-    }
+    multiplied = {name: rate for name, multiplies, rate in found if multiplies}
+    return multiplied, {name: rate for name, multiplies, rate in found if not multiplies}
 
 
 def _jumps(distribution: Any, side: int) -> bool:

@@ -1,29 +1,37 @@
 """Any class of `torch.distributions`, as a family that is fitted by gradient."""
 
-import itertools
-import math
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, distributions, nn
+from torch import Tensor, distributions
 from torch.distributions import Distribution, constraints, transform_to
 
-from ..data import Rows
+from ..data import Data, Rows
+from ..hooks import Finding, Seen, Share, Start, View
 from ..model import Model
-from ..parameters import LONGEST_LOG_STEP, Constraint, Positive, Simplex, Slot, as_value
+from ..numerics import all_finite, finite, weighted_total
+from ..parameters import LONGEST_LOG_STEP, Constraint, Information, Positive, Simplex, Slot
 from .arguments import Argument, Common, placement_of, resolve_batch, resolve_size
-from .base import Family
-from .torch_classes import (
-    arguments_of,
-    base_of,
-    construct,
-    is_real,
-    learned_arguments,
-)
-from .torch_start import TorchStart
-from .torch_steps import TorchSteps
+from .base import Family, average
+from .climb import climb
+from .columnwise import Columnwise, Screened
+from .imputed import refuse_partial_rows, refuse_undefined
+from .torch_classes import arguments_of, base_of, is_factored, is_real, learned_arguments
+from .torch_density import Raws, TorchDensity
+from .torch_ends import cover
+from .torch_floors import find_collapses, limits_of
+from .torch_information import squared_scores, with_hessian
+from .torch_keywords import as_constant, axes_of, example_of, side_of
+from .torch_start import median_and_scale, standard_raw
+from .torch_tails import tails_of
+from .torch_units import raw_units
 
 __all__ = ["FromTorch", "from_torch"]
+
+# A component's start must support the rows of which it has more than this fraction.
+_MEMBER = 1e-3
 
 
 class _Mapped(Constraint):
@@ -45,10 +53,10 @@ class _Mapped(Constraint):
         return None if inside else f"lie inside {self.constraint}"
 
     def free(self, raw: Tensor) -> Tensor:
-        kind = type(self.constraint)
-        if kind in (type(constraints.lower_cholesky), type(constraints.positive_definite)):
+        if is_factored(self.constraint):
             return raw.isfinite().tril()
-        return Simplex().free(raw) if kind is type(constraints.simplex) else raw.isfinite()
+        is_simplex = isinstance(self.constraint, type(constraints.simplex))
+        return Simplex().free(raw) if is_simplex else raw.isfinite()
 
     def n_free(self, raw: Tensor, fixed: Tensor) -> int:
         return int(self.free(raw).sum())
@@ -63,43 +71,20 @@ def _constraint(constraint: Any) -> Constraint:
     return _Mapped(constraint)
 
 
-def _axes(constraint: Any) -> int:
-    return 0 if constraints.is_dependent(constraint) else constraint.event_dim
+class FromTorch(Columnwise):
+    """See `from_torch`. It holds the slots and the rows; `torch_density` has the formulas."""
 
-
-def _event_axes(kind: type[Distribution]) -> int:
-    try:
-        return kind.support.event_dim  # type: ignore[attr-defined]
-    except (AttributeError, NotImplementedError):  # only an instance knows
-        return 0
-
-
-def _constant(name: str, value: Any, is_number: bool) -> Any:
-    """An array in float64 on the host, without the leading axes along which it only repeats."""
-    if isinstance(value, nn.Module):
-        raise TypeError(f"{name} is a constant, so it cannot be a module.")
-    if name == "temperature" and isinstance(value, int | float):  # torch takes only a tensor
-        value = torch.tensor(value, dtype=torch.float64, device="cpu")
-    if not (hasattr(value, "shape") or (is_number and isinstance(value, list | tuple))):
-        return value
-    if not isinstance(value, Tensor) and getattr(value, "ndim", 1) == 0:
-        return value.item()
-    tensor: Any = as_value(value, name)
-    while is_number and tensor.ndim > 1 and (tensor == tensor[0]).all():
-        tensor = tensor[0]
-    return tensor
-
-
-class FromTorch(TorchStart, TorchSteps):
-    """See `from_torch`."""
+    branches = True
+    # What pickles of 0.2.4 lack.
+    ordered: tuple[str, ...] = ()
+    side = 0
 
     def __init__(self, kind: type[Distribution], common: Common, values: dict[str, Any]) -> None:
-        event_axes = _event_axes(kind)
-        side = self._side(kind, common, values) if event_axes == 2 else 0
+        side = side_of(kind, common, values)
         learned = learned_arguments(kind, values, side)
         numbers: Any = kind.arg_constraints if isinstance(kind.arg_constraints, dict) else ()
-        held = {k: _constant(k, v, k in numbers) for k, v in values.items() if k not in learned}
-        example, ordered = self._try(kind, learned, held, side)
+        held = {k: as_constant(k, v, k in numbers) for k, v in values.items() if k not in learned}
+        example, ordered = example_of(kind, learned, held, side)
         # An older Wishart knows the bound on its df only once it is built.
         learned |= {k: example.arg_constraints[k] for k in learned if k not in ordered}
         joint, size = bool(example.event_shape), side or None
@@ -110,8 +95,8 @@ class FromTorch(TorchStart, TorchSteps):
             )
         # A class may take vectors where it declares numbers, and have longer events than those.
         vectors = joint and not example.batch_shape
-        scalars = [k for k, v in learned.items() if joint and not vectors and not _axes(v)]
-        axes = {k: max(_axes(v) + (not joint), 1) for k, v in learned.items()}
+        scalars = [k for k, v in learned.items() if joint and not vectors and not axes_of(v)]
+        axes = {k: max(axes_of(v) + (not joint), 1) for k, v in learned.items()}
         arguments = {
             k: Argument(
                 _constraint(v),
@@ -147,61 +132,14 @@ class FromTorch(TorchStart, TorchSteps):
         self.kind, self.joint, self.missing = kind, joint, common.get("missing", False)
         self.held, self.scalars, self.ordered, self.side = held, tuple(scalars), ordered, side
         self.discrete, self.smooth = example.support.is_discrete, kind is not distributions.Laplace
-        self.support = "finite values" if self.traits.moving else f"values in {example.support}"
+        density = self.torch_density
+        if not density.traits.moving:
+            self.support = f"values in {example.support}"
         if not self.has_modules and ordered:
-            valid = self._is_valid(self._distribution(**self.constants()))
+            valid = density.is_in_order(density.distribution(self.constants()))
             placeholders = any(slot.is_placeholder for slot in slots.values())
             if not (placeholders or torch.as_tensor(valid).all()):
                 raise ValueError(f"The values of {list(ordered)} must increase in that order.")
-
-    @staticmethod
-    def _side(kind: type[Distribution], common: Common, values: dict[str, Any]) -> int:
-        """Of a matrix event: from n_features, a matrix among the values, or `dim`."""
-        if (d := common.get("n_features")) is not None:
-            if math.isqrt(d) ** 2 != d:
-                raise ValueError(f"A row holds a square matrix, so n_features cannot be {d}.")
-            return math.isqrt(d)
-        for name in ("scale_tril", "covariance_matrix", "precision_matrix"):
-            if name in values and not isinstance(values[name], nn.Module):
-                return as_value(values[name], name).shape[-1]  # type: ignore[union-attr]
-        if "dim" in values:
-            return values["dim"]
-        raise TypeError(
-            f"A row holds one matrix of {kind.__name__}, flattened. Give its size: dim if the "
-            "class takes it, or else n_features, the number of its entries."
-        )
-
-    @staticmethod
-    def _try(
-        kind: type[Distribution],
-        learned: dict[str, Any],
-        held: dict[str, Any],
-        side: int,
-    ) -> tuple[Any, tuple[str, ...]]:
-        """An instance, and the order of the arguments that bound each other.
-
-        The instance has a batch of one model, and arguments whose own axes are of size 1 or `side`.
-        """
-        dependent = [name for name, one in learned.items() if constraints.is_dependent(one)]
-        for ordered in itertools.permutations(dependent):
-            trial = {}
-            for name, one in learned.items():
-                raw = 2.0 * ordered.index(name) if name in ordered else math.log(side + 2)
-                shape = (1, *(side or 1,) * _axes(one))
-                trial[name] = _constraint(one).to_value(
-                    torch.full(shape, raw, dtype=torch.float64, device="cpu")
-                )
-            example = construct(kind, held | trial)
-            checks = ((example.arg_constraints[name], trial[name]) for name in ordered)
-            if all(constraints.is_dependent(one) or one.check(v).all() for one, v in checks):
-                break
-        else:
-            raise TypeError(f"No order of {dependent} meets the constraints of {kind.__name__}.")
-        if len(example.batch_shape) > 1:
-            raise ValueError(
-                f"The constants of {kind.__name__} must be single numbers, or one for each column."
-            )
-        return example, ordered
 
     def __getattr__(self, name: str) -> Any:
         slots = self.__dict__.get("_modules", {}).get("slots", ())
@@ -213,6 +151,40 @@ class FromTorch(TorchStart, TorchSteps):
             else slots[name].module
         )
 
+    @cached_property
+    def torch_density(self) -> TorchDensity:
+        return TorchDensity(
+            self.kind,
+            self.held,
+            {name: slot.constraint for name, slot in self.slots.items()},
+            {name: slot.event_shape for name, slot in self.slots.items()},
+            self.scalars,
+            self.ordered,
+            self.joint,
+            self.side,
+            self.discrete,
+        )
+
+    @property
+    def _title(self) -> str:
+        return self.kind.__name__
+
+    @property
+    def torch_class(self) -> Any:
+        return None if self.side or self._title == "GeneralizedPareto" else self.kind
+
+    def torch_arguments(self, **raws: Tensor) -> dict[str, Any]:
+        return self.torch_density.arguments(raws)
+
+    def _plain_slots(self) -> dict[str, Slot]:
+        return {name: slot for name, slot in self.slots.items() if isinstance(slot, Slot)}
+
+    def plain_raws(self) -> Raws:
+        """`constants`, with ordinary values in place of modules."""
+        ordinary = self.torch_density.ordinary(self.device)
+        raws = {name: raw.expand(*self.batch_shape, *raw.shape) for name, raw in ordinary.items()}
+        return raws | {name: slot.read() for name, slot in self._plain_slots().items()}
+
     def narrow(self, columns: list[int], known: Rows | None) -> None:
         d = self.n_features
         super().narrow(columns, known)
@@ -220,10 +192,230 @@ class FromTorch(TorchStart, TorchSteps):
             name: value[columns] if getattr(value, "shape", ()) == (d,) else value
             for name, value in self.held.items()
         }
-        vars(self).pop("traits", None)
+        vars(self).pop("torch_density", None)
 
     def extra_repr(self) -> str:
         return f"{self._title}, {super().extra_repr()}"
+
+    # The support.
+
+    def ends(self, **raws: Tensor) -> tuple[Tensor, Tensor]:
+        return self.torch_density.ends(raws)
+
+    def supports(self, x: Tensor) -> Tensor:
+        density = self.torch_density
+        real = x.isfinite().all(-1, True) if self.joint else x.isfinite()
+        if density.traits.moving:
+            return real
+        example = density.distribution(density.ordinary(x.device))
+        return real & density.contains(example, density.masked(x.double(), real))
+
+    def screen(self, x: Tensor, integrates: bool) -> Screened:
+        screened = super().screen(x, integrates)
+        if screened.inside is None:
+            return screened
+        return screened._replace(x=self.torch_density.masked(x, screened.inside))
+
+    def unsupported(self, x: Tensor) -> tuple[Tensor, str] | None:
+        """An end counts only if the density there is finite whatever the fit does."""
+        found = super().unsupported(x)
+        has_fixed_ends = not (self.joint or self.discrete or self.torch_density.traits.moving)
+        if not has_fixed_ends or (found and found[0].any()):
+            return found
+        raws = self.torch_density.ordinary(x.device)
+        low, high = self.ends(**raws)
+        if not ((x == low) | (x == high)).any():
+            return found
+        for name, slot in self._plain_slots().items():
+            if slot.frozen:
+                raws[name] = slot.read().to(x.device).reshape(-1, *slot.event_shape)
+        bad = torch.zeros_like(x, dtype=torch.bool)
+        for end in (low, high):
+            scores = self.log_pdf(finite(end), **raws)
+            bad |= (x == end) & ~scores.reshape(-1, self.n_features).isfinite().any(0)
+        return bad, (
+            f"The density of a {self._title} is zero or unbounded at that end of its support. "
+            "Model that value with a PointMass beside it."
+        )
+
+    # Scores and tails.
+
+    def log_pdf(self, x: Tensor, **raws: Tensor) -> Tensor:
+        if all_finite(scores := self.torch_density.log_pdf(x, raws)):
+            return scores
+        if not (self.joint or self.discrete):
+            scores = self.torch_density.with_limits(scores, x, raws)
+        for name, raw in raws.items():  # NaN covariates give NaN
+            unknown = raw.isnan().flatten(-len(self.slots[name].event_shape)).any(-1, keepdim=True)
+            scores = scores.masked_fill(unknown, torch.nan)
+        return scores
+
+    def tails(self, x: Tensor, **raws: Tensor) -> tuple[Tensor, Tensor]:
+        return tails_of(self.torch_density, x, raws)
+
+    def _raws_for(self, rows: Rows) -> Raws:
+        """In a fit an edge has no gradient, which would only push it past the nearest row."""
+        raws = self.raws(rows.given)
+        for name in () if rows.plan.scoring else self.torch_density.traits.edges:
+            if isinstance(self.slots[name], Slot):
+                raws[name] = raws[name].detach() + 0 * raws[name]
+        return raws
+
+    def _refused(self, rows: Rows, raws: Raws) -> Tensor:
+        """-inf with a gradient of zero, for a fit's trial values at which the class raises."""
+        zero: Any = sum(raw[..., :0].sum() for raw in raws.values())
+        return (zero - torch.inf).expand(*self.batch_shape, len(rows))
+
+    def plain_density(self, rows: Rows) -> Tensor:
+        raws = self._raws_for(rows)
+        if rows.plan.scoring:
+            return self.summed(self.screened(rows), raws)
+        try:
+            scores = self.summed(self.screened(rows), raws)
+        except (ValueError, torch.linalg.LinAlgError):
+            return self._refused(rows, raws)
+        return scores if all_finite(scores) else scores.masked_fill(scores == torch.inf, -torch.inf)
+
+    def log_tails(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        x, raws = rows.x.double(), self._raws_for(rows)
+        try:
+            tails = self.tails(x.floor() if self.discrete else x, **raws)
+        except ValueError:
+            if rows.plan.scoring:
+                raise
+            return self._refused(rows, raws), self._refused(rows, raws)
+        lower, upper = (tail.masked_fill(x.isnan(), torch.nan)[..., 0] for tail in tails)
+        return lower, upper
+
+    # Means and draws.
+
+    def expected(self, **raws: Tensor) -> Tensor:
+        try:
+            return self.torch_density.to_rows(self.torch_density.distribution(raws).mean)
+        except NotImplementedError:
+            raise NotImplementedError(
+                f"{self._title} does not define its mean. Estimate it from sample()."
+            ) from None
+
+    def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        """A category gets its mode and an angle its circular mean, as in the built-in families."""
+        raws = self.raws(rows.given)
+        if issubclass(self.kind, distributions.Categorical):
+            probs = average(self.torch_density.distribution(raws).probs.flatten(-2), shares, axes)
+            peak, modes = probs.unflatten(-1, (self.n_features, -1)).max(-1)
+            return modes + 0 * peak
+        if issubclass(self.kind, distributions.VonMises):
+            angles = self.torch_density.distribution(raws)
+            length, loc = 1 - angles.variance, angles.mean
+            return torch.atan2(*(average(length * t, shares, axes) for t in (loc.sin(), loc.cos())))
+        if self.joint:
+            refuse_partial_rows(self._title, rows)
+        refuse_undefined(self._title, means := self.expected(**raws), rows, shares)
+        return average(means, shares, axes)
+
+    def simulate(self, generator: torch.Generator | None, **raws: Tensor) -> Tensor:
+        """torch's samplers take no generator, so this one seeds the global one for the call."""
+        device, on_cuda = self.device, self.device.type == "cuda"
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        with torch.random.fork_rng([device] if on_cuda else []):
+            used = (
+                torch.cuda.default_generators[device.index] if on_cuda else torch.default_generator
+            )
+            used.manual_seed(seed)
+            return self.torch_density.to_rows(self.torch_density.distribution(raws).sample())
+
+    # Fits.
+
+    def _maximum(
+        self, data: Data, function: Callable[[Rows, Tensor], Tensor], view: View = lambda rows: rows
+    ) -> Tensor:
+        """Over all observed entries x that have weight, of `function(rows, x)`, `(..., n, D)`."""
+        greatest = data.spread.new_full((), -torch.inf)
+        for rows in (rows for block in data for rows in block.chunks(self.plain_width(block))):
+            x, inside, _ = self.screened(view(rows))
+            live = (rows.weights() > 0).unsqueeze(-1) & (True if inside is None else inside)
+            greatest = greatest.maximum(function(rows, x).where(live, -torch.inf).amax(-2))
+        return torch.stack(data.ranks.gather(greatest.cpu())).amax(0).to(greatest.device)
+
+    def _extremes(self, start: Start, share: Share) -> tuple[Tensor, Tensor]:
+        """The least and greatest entries of each model's rows, or of all if it has none."""
+
+        def signed(rows: Rows, x: Tensor) -> Tensor:
+            member = (share(rows) > _MEMBER * rows.weights()).unsqueeze(-1)
+            both = torch.stack([-x, x]).view(2, *(1,) * len(self.batch_shape), *x.shape)
+            return torch.stack(torch.broadcast_tensors(both.where(member, -torch.inf), both))
+
+        own, pooled = self._maximum(start.data, signed, start.view)
+        low, high = own.where(own.isfinite(), pooled)
+        return -low, high
+
+    def embed(self, x: Tensor) -> Tensor:
+        traits = self.torch_density.traits
+        only_scales = (traits.powers or traits.log_powers) and not traits.shifts
+        return x.abs().log() if only_scales and not self.joint and (traits.inside > 0).all() else x
+
+    def centres(self) -> Tensor | None:
+        loc = self._plain_slots().get("loc") if "loc" in self.torch_density.traits.shifts else None
+        return None if loc is None or loc.is_placeholder else loc.read()
+
+    def guess(self, start: Start, share: Share) -> None:
+        """A standard member of the family whose support holds the rows, improved by `climb`."""
+        density, spread = self.torch_density, start.request.spread
+        traits = density.traits
+        rows, shares = start.view(start.sample), share(start.sample)
+        wanted = {name: slot for name, slot in self.slots.items() if slot in start.request.slots}
+        x, inside, _ = self.screened(rows)
+        weights = (shares + 1e-9 * rows.weights()).unsqueeze(-1).expand(*shares.shape, x.shape[1])
+        weights = weights if inside is None else weights * inside
+        median, scale = median_and_scale(x, weights, spread, bool(traits.shifts))
+        for name, slot in wanted.items():
+            raw = standard_raw(density, name, slot.read(), median, scale)
+            slot.write(raw.expand(slot.raw.shape))
+        if covers := traits.moving and wanted and not (self.joint or self.discrete):
+            extremes = self._extremes(start, share)
+            cover(density, self.constants(), wanted, extremes, scale, spread)
+            shares = shares.where(shares > _MEMBER * start.sample.weights(), 0.0)
+        if not (others := {k: slot for k, slot in wanted.items() if k not in traits.edges}):
+            return
+        limits = self.limits(spread)
+        climb(
+            lambda: weighted_total(self.per_row(self.log_density, rows), shares),
+            list(others.values()),
+            {slot: raw_units(density, name, scale) for name, slot in others.items()},
+            {slot: limits[name] for name, slot in others.items() if name in limits},
+        )
+        if covers:  # the climb saw only a sample
+            cover(density, self.constants(), wanted, extremes, scale / 100, spread)
+
+    def limits(self, spread: Tensor) -> dict[str, tuple[Any, Any]]:
+        """An edge stays where it is."""
+        edges, slots = self.torch_density.traits.edges, self._plain_slots()
+        held = {name: (slots[name].read().detach(),) * 2 for name in edges if name in slots}
+        return limits_of(self.torch_density, spread) | held
+
+    def diagnose(self, count: Tensor, data: Data) -> list[Finding]:
+        def maximum(function: Callable[[Tensor, Tensor], Tensor], raws: Raws) -> Tensor:
+            def of_rows(rows: Rows, x: Tensor) -> Tensor:
+                return function(x, self.torch_density.log_pdf(x, self.raws(rows.given) | raws))
+
+            return self._maximum(data, of_rows)
+
+        return find_collapses(self.torch_density, self.slots, count, data.spread, maximum)
+
+    def information(self, count: Tensor, seen: Seen | None = None) -> dict[Slot, Information]:
+        assert seen is not None
+        (x, inside, _), raws = self.screened(seen.rows), self.raws(seen.rows.given)
+
+        def log_pdf(own: Raws) -> Tensor:
+            scores = self.torch_density.log_pdf(x, raws | own)
+            return scores if inside is None else scores.where(inside, 0.0)
+
+        squares = squared_scores(log_pdf, raws, torch.Size([*self.batch_shape, len(x)]))
+        diagonals = self.from_curvatures(squares, count, seen)
+        edges = self.torch_density.traits.edges
+        free = {k: v for k, v in self._plain_slots().items() if not v.frozen and k not in edges}
+        events = self.batch_shape if self.joint else torch.Size([*self.batch_shape, x.shape[1]])
+        return with_hessian(diagonals, self.torch_density, free, log_pdf, seen.shares, events)
 
 
 def from_torch(distribution: type[Distribution] | Distribution, **keywords: Any) -> Any:
@@ -272,5 +464,5 @@ def _of_instance(instance: Any, keywords: dict[str, Any], has_columns: bool) -> 
     values = arguments_of(instance, keywords)
     for name, constraint in instance.arg_constraints.items():
         if not (has_columns or instance.event_shape) and isinstance(values.get(name), Tensor):
-            values[name] = values[name].unsqueeze(-1 - _axes(constraint))
+            values[name] = values[name].unsqueeze(-1 - axes_of(constraint))
     return from_torch(kind, **values, **keywords)

@@ -18,6 +18,7 @@ from ..composites import Censored
 from ..composites.switch import Switch
 from ..data import Data, Rows
 from ..families.exponential import units
+from ..families.torch_ends import move_ends
 from ..families.wrapped import FromTorch
 from ..model import Model
 from ..parameters import Slot
@@ -33,7 +34,7 @@ _STEPS = (0, 1, 2, 3, 4, *(round(1.7**k) for k in range(3, 24)))
 # The wide search is for a few ends, on a sample, from windows between so many quantiles.
 _MOST_EXPLORED, _EXPLORED_ROWS, _WINDOWS = 12, 1024, 8
 # The iterations that each candidate gets there, and that follow each round of moves.
-_HEAT, _REFIT = 3, 50
+_TRIAL, _REFIT = 3, 50
 # In nats.
 _GAIN = 1e-4
 # A move leaves at least this many distinct values inside, since fewer would only be a collapse.
@@ -41,7 +42,7 @@ _FEWEST_INSIDE = 5
 
 
 def _free_edges(family: Any) -> list[str]:
-    names = family.traits.edges if isinstance(family, FromTorch) else ()
+    names = family.torch_density.traits.edges if isinstance(family, FromTorch) else ()
     return [k for k in names if any(p.requires_grad for p in family.slots[k].parameters())]
 
 
@@ -81,9 +82,15 @@ class _Edges:
     def __init__(self, model: Model, family: FromTorch, data: Data, censored: bool) -> None:
         self.index, self.values = list(model.families()).index(family), _sorted_values(data)
         self.shape = torch.Size([*family.batch_shape, family.n_features])
-        self.spread, self.censored, self.sides = data.spread, censored, family.traits.jumps
+        self.spread, self.censored, self.sides = (
+            data.spread,
+            censored,
+            family.torch_density.traits.jumps,
+        )
         self.names = _free_edges(family)
-        plain = all(isinstance(family.slots[name], Slot) for name in family.traits.edges)
+        plain = all(
+            isinstance(family.slots[name], Slot) for name in family.torch_density.traits.edges
+        )
         if not plain or len(self.names) > len(self.sides):
             raise ValueError(
                 f"The density of {family._title} jumps at an end that depends on {self.names}. A "
@@ -95,12 +102,18 @@ class _Edges:
 
     def move(self, model: Model, ends: Tensor) -> None:
         low, high = (end if i in self.sides else end * torch.nan for i, end in enumerate(ends))
-        self._family(model).move_ends(self.names, low, high, self.spread)
+        family = self._family(model)
+        slots = {name: family.slots[name] for name in self.names}
+        move_ends(family.torch_density, family.plain_raws(), slots, low, high, self.spread)
+
+    def _exact(self, model: Model) -> Tensor:
+        family = self._family(model)
+        return torch.stack(family.ends(**family.plain_raws()))
 
     def on_rows(self, model: Model, margin: float = 0.0) -> Tensor:
         """The outermost values that lie inside each end, or up to `margin` spreads beyond it."""
         found, reach = [], margin * units(self.spread).exp()
-        for side, end in enumerate(self._family(model).plain_ends()):
+        for side, end in enumerate(self._exact(model)):
             flat = (end + (2 * side - 1) * reach).reshape(-1, self.shape[-1]).T.contiguous()
             place = torch.searchsorted(self.values, flat, right=bool(side)) - side
             value = self.values.gather(1, place.clamp(0, self.values.shape[1] - 1))
@@ -109,9 +122,7 @@ class _Edges:
 
     def _ends(self, model: Model) -> Tensor:
         """A tail changes smoothly, so under censoring an end may lie between rows."""
-        return (
-            torch.stack(self._family(model).plain_ends()) if self.censored else self.on_rows(model)
-        )
+        return self._exact(model) if self.censored else self.on_rows(model)
 
     def candidates(self, model: Model, side: int, entry: Any) -> Tensor:
         """With one end on rows near and far."""
@@ -187,24 +198,24 @@ def _cover(model: Model, data: Data, every: list[_Edges]) -> Tensor:
     return _merit(model, data)
 
 
-def _best_of(model: Model, data: Data, edges: _Edges, targets: Tensor, heat: int) -> Any:
+def _best_of(model: Model, data: Data, edges: _Edges, targets: Tensor, iterations: int) -> Any:
     """The best merit among copies with these ends, the copies, and that one's index."""
     edges.move(candidates := model.replicas(targets.shape[1]), targets)
     merits = _merit(candidates, data)
-    if heat and merits.isfinite().any():
+    if iterations and merits.isfinite().any():
         candidates.keep(merits.isfinite().nonzero()[:, 0].to(model.device))
-        merits = _merit(candidates, data, heat)
+        merits = _merit(candidates, data, iterations)
     return merits.max(), candidates, int(merits.argmax())
 
 
-def _refine(model: Model, data: Data, every: list[_Edges], heat: int) -> Tensor:
+def _refine(model: Model, data: Data, every: list[_Edges], iterations: int) -> Tensor:
     """Move one end at a time, in turn with the other values, until none gains."""
     for _ in range(_MOST_ROUNDS):
         before = best = _merit(model, data, _REFIT, _GAIN)
         for edges in every:
             for side, *entry in itertools.product(edges.sides, *map(range, edges.shape)):
                 targets = edges.candidates(model, side, tuple(entry))
-                merit, *winner = _best_of(model, data, edges, targets, heat)
+                merit, *winner = _best_of(model, data, edges, targets, iterations)
                 if merit > best + _GAIN / 10:
                     best = merit
                     _adopt(model, *winner)
@@ -217,13 +228,13 @@ def _explore(model: Model, data: Data) -> None:
     """A start gives each component a cluster, but supports may overlap or nest."""
     every = [_Edges(model, *found) for found in _seen_by_families(model, data)]
     _cover(model, data, every)
-    best = _refine(model, data, every, _HEAT)
+    best = _refine(model, data, every, _TRIAL)
     for edges in (edges for edges in every if len(edges.shape) > 1):
         for entry in itertools.product(*map(range, edges.shape)):
             for targets in edges.rearranged(model, entry):
-                merit, *winner = _best_of(model, data, edges, targets, _HEAT)
+                merit, *winner = _best_of(model, data, edges, targets, _TRIAL)
                 _adopt(rival := copy.deepcopy(model), *winner)
-                if merit.isfinite() and (merit := _refine(rival, data, every, _HEAT)) > best:
+                if merit.isfinite() and (merit := _refine(rival, data, every, _TRIAL)) > best:
                     best = merit
                     _adopt(model, rival)
 
