@@ -67,6 +67,77 @@ def test_angles_and_directions_expect_the_mean_vector():
     assert directions.expectation().tolist() == approx(draws.mean(0), abs=0.01)
 
 
+def wrapped_angle(loc, concentration):
+    return te.from_torch(td.VonMises, loc=loc, concentration=concentration)
+
+
+def wrapped_category(probs):
+    return te.from_torch(td.Categorical, probs=probs)
+
+
+def circular_mean(laws, points=()):
+    """Of a mixture with equal weights."""
+    vectors = [law.expect(np.cos) + 1j * law.expect(np.sin) for law in laws]
+    return np.angle(sum(vectors) + np.exp(1j * np.array(points)).sum())
+
+
+@pytest.mark.parametrize("angle", [te.VonMises, wrapped_angle])
+def test_listed_angles_expect_their_circular_mean(angle):
+    laws = [stats.vonmises(9, 3.0), stats.vonmises(2, -3.0), stats.uniform(-3, 5)]
+    listed = [te.VonMises(loc=3.0, concentration=9.0), angle(loc=-3.0, concentration=2.0)]
+    expected = circular_mean(laws[:2])
+    for components in (listed, angle(loc=[[3.0], [-3.0]], concentration=[[9.0], [2.0]])):
+        assert te.Mixture(components).expectation().item() == approx(expected, abs=1e-5)
+    noisy = te.Mixture([*listed, te.Uniform(low=-3.0, high=2.0), te.PointMass(value=1.0)])
+    expected = circular_mean(laws, [1.0])
+    assert noisy.expectation().item() == approx(expected, abs=1e-5)
+
+
+# The components' modes are 0 and 2, and the mixture's is 3.
+TABLES = [[0.5, 0.05, 0.05, 0.4], [0.05, 0.05, 0.5, 0.4]]
+
+
+@pytest.mark.parametrize("category", [te.Categorical, wrapped_category])
+def test_listed_categories_expect_the_most_probable(category):
+    first, second = te.Categorical(probs=TABLES[0]), category(probs=TABLES[1])
+    for components, weights, expected in (
+        (category(probs=np.array(TABLES)[:, None]), [0.5, 0.5], 3),
+        ([first, second], [0.5, 0.5], 3),
+        ([category(probs=[0.4, 0.6]), second], [0.3, 0.7], 2),
+        ([second, te.PointMass()], [0.8, 0.2], 2),
+        ([second, te.PointMass()], [0.68, 0.32], 0),
+        ([second, te.PointMass(value=-9.0)], [0.6, 0.4], -9),
+        # Beside counts it is a number, and gets its mean.
+        ([second, te.Poisson(rate=7.0)], [0.5, 0.5], (2.25 + 7) / 2),
+    ):
+        assert te.Mixture(components, weights=weights).expectation().item() == approx(expected)
+
+
+def test_a_list_of_mixed_columns_imputes_as_a_batch_does():
+    loc, mean, probs = torch.randn(3, 2) + 3, torch.randn(3, 1), torch.randn(3, 1, 5).softmax(-1)
+
+    def table(k):
+        parts = [
+            te.VonMises(loc=loc[k], concentration=2.0),
+            te.Categorical(probs=probs[k]),
+            te.Normal(mean=mean[k], covariance=1.0),
+        ]
+        return te.Product(parts, columns=[[3, 0], [2], [1]])
+
+    batch = te.Mixture(table(slice(3)), weights=[0.25, 0.25, 0.5])
+    x = batch.sample(60).masked_fill(torch.rand(60, 4) < 0.5, torch.nan)
+    for listed in (
+        te.Mixture([table(k) for k in range(3)], weights=[0.25, 0.25, 0.5]),
+        te.Mixture([te.Mixture(table(slice(2))), table(2)]),
+    ):
+        torch.testing.assert_close(listed.impute(x), batch.impute(x))
+        torch.testing.assert_close(listed.replicas(2).impute(x)[:, 1], batch.impute(x))
+        gradients = torch.autograd.grad(listed.impute(x).sum(), free(listed))
+        assert all(gradient.isfinite().all() for gradient in gradients)
+    chains = te.HMM([table(k) for k in range(3)]), te.HMM(table(slice(3)))
+    torch.testing.assert_close(*(chain.impute(x) for chain in chains))
+
+
 def test_a_censored_model_expects_an_exact_value():
     assert te.Censored(te.Exponential(rate=0.5)).expectation().tolist() == approx([2, 1])
     both = te.Product([te.Censored(te.Exponential(rate=0.5), "interval"), te.Poisson(rate=3.0)])

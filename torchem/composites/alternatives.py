@@ -80,18 +80,13 @@ class Alternatives(Composite):
         return draws
 
     def fill(self, rows: Rows, shares: Tensor, axes: int) -> Tensor:
+        from .guesses import best_guess  # it imports the composites that hold lists
+
         if axes == len(self.batch_shape):
             return torch.stack(
                 [p.fill(rows, s, axes - 1) for p, s in zip(self, shares.unbind(-2))], -3
             )
-        total = mass = shares.new_zeros(())
-        for part, own in zip(self, shares.unbind(-2)):
-            weight = own.reshape(*own.shape[:axes], -1, len(rows)).sum(-2).unsqueeze(-1)
-            total, mass = (
-                total + part.fill(rows, own, axes).where(weight > 0, 0.0) * weight,
-                mass + weight,
-            )
-        return total / mass
+        return best_guess(self, rows, shares, axes)
 
     def narrow(self, columns: list[int], known: Rows | None) -> None:
         for part in self:
