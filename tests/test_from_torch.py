@@ -83,7 +83,7 @@ def test_wrappers_come_as_instances():
     choice = td.Categorical(torch.rand(3))
     for wrapper in (
         td.Independent(td.Gumbel(torch.randn(3), 1.0), 1),
-        td.MixtureSameFamily(choice, td.Binomial(7, torch.rand(3))),
+        td.MixtureSameFamily(choice, td.Binomial(7, torch.rand(3)), validate_args=False),
         td.MixtureSameFamily(choice, td.Independent(td.Laplace(torch.randn(3, 4), 1.0), 1)),
         td.TransformedDistribution(td.Gamma(2.0, 1.0), td.ExpTransform()),
     ):
@@ -290,3 +290,10 @@ def test_a_censored_edge_lies_between_rows():
     model = te.Censored(te.from_torch(td.Uniform))
     te.mle(model, np.stack([x, x < 4], 1))
     assert model.base.high.item() == approx(x.min() + (4 - x.min()) / (x < 4).mean(), abs=0.01)
+
+
+def test_a_start_that_is_far_too_wide():
+    x = 1e-8 * np.random.default_rng(0).normal(size=(300, 3)) @ np.tri(3)
+    fit = te.mle(te.from_torch(td.MultivariateNormal(torch.ones(3), torch.eye(3))), x)
+    best = stats.multivariate_normal(x.mean(0), np.cov(x.T, ddof=0)).logpdf(x).sum()
+    assert fit.converged and total(fit) == approx(best, abs=0.01)

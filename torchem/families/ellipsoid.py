@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -270,19 +271,22 @@ class Ellipsoid(Family):
         return select_host(rows.x, k, rows.plan)
 
     def _covariate_moments(self, rows: Rows, weights: Tensor) -> tuple[Moments, Tensor]:
-        """With the covariates themselves, `(n, G)`, in float64."""
+        """With the covariates less the moments' origin, `(n, G)`, in float64."""
 
-        def widened() -> tuple[Tensor, Tensor]:
-            given = dense(self.location.inputs(rows.given, torch.float64))
-            spaced = given[:: max(1, len(given) // _ORIGIN_ROWS)]
-            return given, spaced.sum(0) / max(len(spaced), 1)
+        def centred() -> tuple[Tensor, Tensor]:
+            given = self.location.inputs(rows.given, rows.given.dtype)  # type: ignore[union-attr]
+            spaced = given[:: max(1, len(given) // _ORIGIN_ROWS)].double()
+            middle = spaced.sum(0) / max(len(spaced), 1)
+            given = given.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
+            return given.sub_(middle), middle
 
-        given, middle = rows.remember("covariates", widened)
+        given, middle = rows.remember("centred covariates", centred)
         if not (backend := self._regression_backend(rows)):
-            return Moments.of((given - middle).T, weights, middle, True), given
-        origin = middle.expand(*self.batch_shape, -1)
-        about = Gaussians(origin, torch.ones_like(origin).diag_embed(), 0 * origin[..., 0])
-        return Fused(backend, given, about).sums(weights, rows.plan), given
+            return Moments.of(given.T, weights, middle, True), given
+        zeros = middle.new_zeros(*self.batch_shape, len(middle))
+        about = Gaussians(zeros, (zeros + 1).diag_embed(), zeros[..., 0])
+        moments = Fused(backend, given, about).sums(weights, rows.plan)
+        return replace(moments, origin=zeros + middle), given
 
     @derived
     def _bare_gaussians(self) -> tuple[Gaussians, Tensor]:
@@ -318,7 +322,6 @@ class Ellipsoid(Family):
                 y = y + (centre - origin.unsqueeze(-1))
             outputs = Moments.of(y, weights, origin, self.structure.full)
             cross = (y * weights.unsqueeze(-2)) @ given
-            cross = cross - outputs.first.unsqueeze(-1) * inputs.origin.unsqueeze(-2)
             return kind(inputs, survey.finish(outputs, weights, shares), cross)
 
         size = d if gaps is None else d - gaps.mask.sum(0).double()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data import Dataset, Rows, Tally
+from ..families.exponential import units
 from ..kernels import Plan
 from ..model import Model
 from ..parameters import Slot, Weight
@@ -24,6 +25,8 @@ _RELEASED = 1e-6
 # Mean log-densities of an entry: below the first, rough information says little of the way to go;
 # below the second, gradients overflow.
 _CLIFF, _OVERFLOW = -1e3, -1e20
+# The same in units of the columns' spread: below it a start is some 20,000 times too wide.
+_TOO_WIDE = -10.0
 _FAR_DF, _NEARER_DF = math.log(1e4), math.log(300)
 # Added to logarithms, and the powers of 16 by which a module's weights are divided.
 _SHIFTS, _SHRINKINGS = (2, 4, 8, 16, 32, 64), range(1, 9)
@@ -47,6 +50,15 @@ def _below(problem: Problem, totals: Tensor, level: float) -> bool:
     return not (totals > level * problem.model.n_features * problem.count.clamp_min(1)).all()
 
 
+def _is_too_wide(problem: Problem, totals: Tensor) -> bool:
+    """Rough steps would crawl: a location or loading has to shrink along with each scale."""
+    model = problem.model
+    plain = model.n_latent == 1 and not any(f.has_modules for f in model.families())
+    if model.discrete or not (plain and problem.information_is_rough):
+        return False
+    return _below(problem, totals, _TOO_WIDE - float(units(problem.data.spread).mean()))
+
+
 def is_hopeless(problem: Problem, first: Step, max_iter: int) -> bool:
     """Whether the start's likelihood overflows, or so nearly that gradient steps would be lost."""
     if not first.objective.isfinite().all():
@@ -54,7 +66,8 @@ def is_hopeless(problem: Problem, first: Step, max_iter: int) -> bool:
     if not max_iter or first.restart is None:
         return False
     level = _CLIFF if problem.information_is_rough else _OVERFLOW
-    return _below(problem, first.objective - problem.log_prior(), level)
+    totals = first.objective - problem.log_prior()
+    return _below(problem, totals, level) or _is_too_wide(problem, totals)
 
 
 def _gentler(slots: list[Slot]) -> Iterator[dict[Slot, Tensor]]:
@@ -86,7 +99,7 @@ def rescue(model: Model, data: Dataset, options: Options) -> None:
     problem = Problem(model, data)
     release_zeros(model, max(data.n, data.n_weighted))
     best = problem.log_likelihood().nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-    if not _below(problem, best, _CLIFF):
+    if not (_below(problem, best, _CLIFF) or _is_too_wide(problem, best)):
         return
     for values in _gentler(problem.free):
         best = _adopt_where_better(problem, values, best)
