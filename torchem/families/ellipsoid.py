@@ -12,7 +12,7 @@ from torch import Tensor
 from ..data import Rows
 from ..derived import derived
 from ..draws import draw, rows_at
-from ..kernels import Fused, Gaussians, Plan, plain, select, select_host
+from ..kernels import Fused, Gaussians, Plan, plain, select, select_host, sum_rows
 from ..numerics import dense, is_traced, may_hold
 from ..parameters import Constraint, Predictor, Slot
 from ..statistics import Bordered, Moments, Residuals
@@ -321,7 +321,7 @@ class Ellipsoid(Family):
                 kind, origin = Bordered, centre.sum(-1) / max(len(rows), 1)
                 y = y + (centre - origin.unsqueeze(-1))
             outputs = Moments.of(y, weights, origin, self.structure.full)
-            cross = (y * weights.unsqueeze(-2)) @ given
+            cross = sum_rows(y * weights.unsqueeze(-2), given, self._regression_backend(rows))
             return kind(inputs, survey.finish(outputs, weights, shares), cross)
 
         size = d if gaps is None else d - gaps.mask.sum(0).double()

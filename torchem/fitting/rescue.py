@@ -27,6 +27,7 @@ _RELEASED = 1e-6
 _CLIFF, _OVERFLOW = -1e3, -1e20
 # The same in units of the columns' spread: below it a start is some 20,000 times too wide.
 _TOO_WIDE = -10.0
+# The logs of a df that is on the plateau, and of one from which steps can go on.
 _FAR_DF, _NEARER_DF = math.log(1e4), math.log(300)
 # Added to logarithms, and the powers of 16 by which a module's weights are divided.
 _SHIFTS, _SHRINKINGS = (2, 4, 8, 16, 32, 64), range(1, 9)

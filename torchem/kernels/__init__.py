@@ -8,7 +8,7 @@ from .entries import ENTRY_CHUNKS, entry_scores, serves_entries
 from .fused import Fused, FusedLinear
 from .gamma import digamma, log_gamma
 from .heads import head_scores
-from .products import times_rows
+from .products import sum_rows, times_rows
 from .scorers import Gaussians, Gumbels, Laplaces, Linear, Students, Table, Tempered
 from .summed import FusedSum
 from .terms import OfAngles, OfFractions, OfLogs, OfLogSquares, OfMonomials, OfShares
@@ -51,5 +51,6 @@ __all__ = [
     "select_operator",
     "select_sampler",
     "serves_entries",
+    "sum_rows",
     "times_rows",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..numerics import is_traced
 from .dispatch import Plan, select
 
-__all__ = ["times_rows"]
+__all__ = ["sum_rows", "times_rows"]
 
 # With more vectors, or fewer numbers, a float64 copy of the rows costs little.
 _MOST_VECTORS, _FEWEST_NUMBERS = 4, 1 << 20
@@ -37,3 +37,10 @@ def times_rows(vectors: Tensor, x: Tensor) -> Tensor:
         product = _Projection.apply(backend, vectors.reshape(count, -1), x)
         return product.view(*vectors.shape[:-1], -1)
     return vectors @ x.double().T
+
+
+def sum_rows(weights: Tensor, x: Tensor, backend: Any) -> Tensor:
+    """`weights @ x`, for `(..., n)` and `(n, G)` in float64; with no gradient if on a `backend`."""
+    if backend is None or weights.shape[:-1].numel() > _MOST_VECTORS:
+        return weights @ x
+    return backend.weighted_sums(x, weights.flatten(0, -2)).unflatten(0, weights.shape[:-1])
