@@ -228,8 +228,9 @@ def test_m_step_and_predict_refuse_nan():
 def test_unsupported_values_are_named_by_row_and_column(model, good, bad):
     x = torch.full((30, 2), good)
     x[17, 1] = bad
-    at_an_end = type(model) in (te.Gamma, te.Beta)  # where a shape below 1 gives +inf
-    assert model(x)[17].isinf() if at_an_end else model(x)[17] == -torch.inf
+    shape = {te.Gamma: "concentration", te.Beta: "concentration0"}.get(type(model))
+    unbounded = shape and getattr(model, shape)[1] < 1  # at that end of the support
+    assert model(x)[17] == (torch.inf if unbounded else -torch.inf)
     for one in (model, te.Mixture(model, 2)):
         with pytest.raises(ValueError, match=r"[Rr]ow 17, column 1"):
             te.mle(one, x)

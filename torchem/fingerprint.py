@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-__all__ = ["distinct_sample", "fingerprints"]
+__all__ = ["distinct_sample", "fingerprints", "has_repeats"]
 
 # Odd, with well mixed bits. Products of int64 wrap around.
 _MULTIPLIER = 0x2545F4914F6CDD1D
@@ -23,6 +23,11 @@ def fingerprints(rows: Tensor) -> Tensor:
     halves = values.nan_to_num_(torch.nan, torch.inf, -torch.inf).contiguous().view(torch.int32)
     factors = _mixed(torch.arange(1, halves.shape[-1] + 1, device=halves.device)) | 1
     return _mixed((halves * factors).sum(-1))
+
+
+def has_repeats(keys: Tensor) -> bool:
+    """Whether any two hashes along the last axis are equal."""
+    return bool(keys.sort(-1).values.diff().eq(0).any())
 
 
 def distinct_sample(rows: Tensor, size: int) -> Tensor:

@@ -77,9 +77,7 @@ class MixtureHead(Mixture):
         families = list(self.components.families())
         for (index, name), start in starts.items():
             families[index].slots[name].module.bias.detach().add_(start)
-        for predictor in (
-            one for family in self.families() for one in family.predictors().values()
-        ):
+        for predictor in self._all_predictors():
             predictor.exact = False
 
     def log_density(self, rows: Rows) -> Tensor:

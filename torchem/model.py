@@ -183,7 +183,10 @@ class Model(Tree):
         return model
 
     def _names_of(self, columns: list[int]) -> Names:
-        """Those of some columns of x. Names of another number are of an encoder's input."""
+        """The column names for a model of only these columns of x.
+
+        Unless x has `n_features` names, they describe an encoder's input and are dropped.
+        """
         names = {field: own for field, own in self._column_names.items() if field != "x"}
         own = self._column_names.get("x", [])
         return names | ({"x": [own[j] for j in columns]} if len(own) == self.n_features else {})

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .data import NAMES_KEY, Names, decode_names, encode_names
 from .hooks import Hooks
-from .parameters import Slot, as_value
+from .parameters import Predictor, Slot, as_value
 
 __all__ = ["Tree"]
 
@@ -133,12 +133,15 @@ class Tree(Hooks):
     @property
     def _can_widen(self) -> bool:
         """Whether it is new, and float32 only because its modules are by default."""
-        predictors = [one for family in self.families() for one in family.predictors().values()]
+        predictors = self._all_predictors()
         if self.dtype != torch.float32 or not predictors:
             return False
         return all(one.can_widen for one in predictors) and all(
             not slot.dtype_is_named and slot.untouched for slot in self.find()
         )
+
+    def _all_predictors(self) -> list[Predictor]:
+        return [one for family in self.families() for one in family.predictors().values()]
 
     def _place(self, dtype: torch.dtype, device: torch.device) -> None:
         for slot in self.find():

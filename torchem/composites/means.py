@@ -100,13 +100,17 @@ def mean_of(model: Model, chain: Chain, rows: Rows) -> Tensor:
     return nonlinear_mean(model, chain, rows)
 
 
-@singledispatch
-def nonlinear_mean(model: Model, chain: Chain, rows: Rows) -> Tensor:
-    """`mean_of` for a chain whose last step is not affine."""
-    raise NotImplementedError(
+def _not_integrable(model: Model, chain: Chain) -> NotImplementedError:
+    return NotImplementedError(
         f"The mean of a {type(model).__name__} under {chain} cannot be integrated. Estimate it "
         "from sample()."
     )
+
+
+@singledispatch
+def nonlinear_mean(model: Model, chain: Chain, rows: Rows) -> Tensor:
+    """`mean_of` for a chain whose last step is not affine."""
+    raise _not_integrable(model, chain)
 
 
 @nonlinear_mean.register
@@ -123,7 +127,7 @@ def _of_alternatives(model: Alternatives, chain: Chain, rows: Rows) -> Tensor:
 @nonlinear_mean.register
 def _of_product(model: Product, chain: Chain, rows: Rows) -> Tensor:
     if _mixes_columns(chain):
-        return nonlinear_mean.dispatch(object)(model, chain, rows)
+        raise _not_integrable(model, chain)
     means = (
         mean_of(part, [_on_columns(t, own, model.n_features) for t in chain], model.view(i, rows))
         for i, (part, own) in enumerate(zip(model.parts, model.columns))
@@ -178,7 +182,7 @@ def _by_parts(
 @nonlinear_mean.register
 def _of_columns(model: Columnwise, chain: Chain, rows: Rows) -> Tensor:
     if model.joint or _mixes_columns(chain):
-        return nonlinear_mean.dispatch(object)(model, chain, rows)
+        raise _not_integrable(model, chain)
     raws = model.raws(rows.given)
     if model.discrete:
         return _in_chunks(partial(_of_counts, model, chain), model, _OTHER_ENTRIES, **raws)
@@ -288,7 +292,7 @@ def _of_elliptical(model: Any, chain: Chain, rows: Rows) -> Tensor:
     is_normal, (*inner, last) = isinstance(model, Normal), cast(Any, chain)
     if _mixes_columns(chain):
         if not is_normal:
-            return nonlinear_mean.dispatch(object)(model, chain, rows)
+            raise _not_integrable(model, chain)
         loc, raw = (model.raws(rows.given)[name] for name in model.names)
         values = {"loc": loc, "covariance": _covariance(model, raw)}
         return _in_chunks(partial(_of_vector, chain), model, _OTHER_ENTRIES, **values)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..data import Rows
-from ..fingerprint import fingerprints
+from ..fingerprint import fingerprints, has_repeats
 from ..hooks import Share, Start
 from ..kmeans import Metric, kmeans
 from ..numerics import all_hold
@@ -55,7 +55,7 @@ def _anchored(
 def _ties(centres: Tensor) -> Tensor | None:
     """A matrix that divides a centre's rows evenly among those that equal it, if any do."""
     keys = fingerprints(centres)
-    if not keys.sort(-1).values.diff().eq(0).any():
+    if not has_repeats(keys):
         return None
     same = (keys.unsqueeze(-1) == keys.unsqueeze(-2)).double()
     return same / same.sum(-2, keepdim=True)

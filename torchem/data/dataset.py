@@ -95,7 +95,7 @@ class Dataset(Data):
 
     def _keep_if_cheap(self) -> None:
         """Keep the blocks of data that is in memory, if they are views of it or small."""
-        if not isinstance(self.source.batches, list | tuple):
+        if not self.source.is_in_memory:
             return
         batch, *others = self.source
         costs = list(map(self._cost, batch, (self.dtype, torch.float64, None, torch.float64, None)))
@@ -169,7 +169,7 @@ class Dataset(Data):
 
     def _checked(self) -> Iterator[Batch]:
         """A loader may give other values on each pass, so those on the host are checked again."""
-        before, changes = Tally(), not isinstance(self.source.batches, list | tuple)
+        before, changes = Tally(), not self.source.is_in_memory
         sums: Any = 0.0
         for piece in self.source.pieces():
             if changes and piece.x.is_cpu:
@@ -181,7 +181,7 @@ class Dataset(Data):
             self._refuse_other_rows(sums)
 
     def _refuse_other_rows(self, sums: Tensor) -> None:
-        """As far as the change would pass for a fall in the likelihood."""
+        """Raise if the column sums differ from the first pass's by more than rounding."""
         self._sums = first = sums if self._sums is None else self._sums
         slack = 1e-9 if self.dtype == torch.float64 else 1e-5
         if ((sums[0] - first[0]).abs() > slack * first[1]).any():

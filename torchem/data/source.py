@@ -41,6 +41,11 @@ class Source:
         self.aligned = matched(self.aligned, self.names)
         self.batches = batches_of(self.data, self.aligned, self.fields, self.model)
 
+    @property
+    def is_in_memory(self) -> bool:
+        """Unlike a loader or a stream, whose batches are made anew on each pass."""
+        return isinstance(self.batches, list | tuple)
+
     def __iter__(self) -> Iterator[Batch]:
         rows = 0
         for number, batch in enumerate(self.batches):

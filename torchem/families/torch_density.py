@@ -130,6 +130,16 @@ class TorchDensity:
         """With a point in the support of the ordinary values wherever x is not kept."""
         return x.where(kept, self.to_rows(self.traits.inside).to(x))
 
+    def ordinary_elsewhere(self, x: Tensor, raws: Raws, kept: Tensor) -> tuple[Tensor, Raws]:
+        """x and the raw values where kept; elsewhere ordinary ones, whose gradients are finite."""
+        if not self.joint:
+            ordinary = self.ordinary(x.device)
+            raws = {
+                name: raw.where(kept, ordinary[name]) if ordinary[name].ndim == 1 else raw
+                for name, raw in raws.items()
+            }
+        return self.masked(x, kept), raws
+
     def is_in_order(self, distribution: Any) -> Any:
         """Whether the arguments that bound each other do so."""
         valid: Any = True
@@ -162,14 +172,8 @@ class TorchDensity:
         return scores.unsqueeze(-1) if self.joint else scores
 
     def _log_prob_where(self, kept: Tensor, x: Tensor, raws: Raws) -> Tensor:
-        """With ordinary values elsewhere, whose gradients are finite."""
-        if not self.joint:
-            ordinary = self.ordinary(x.device)
-            raws = {
-                name: raw.where(kept, ordinary[name]) if ordinary[name].ndim == 1 else raw
-                for name, raw in raws.items()
-            }
-        return self._log_prob(self.distribution(raws), self.masked(x, kept))
+        x, raws = self.ordinary_elsewhere(x, raws, kept)
+        return self._log_prob(self.distribution(raws), x)
 
     def log_pdf(self, x: Tensor, raws: Raws) -> Tensor:
         """By the class's formula. Whatever overflows is -inf, with a gradient of zero."""

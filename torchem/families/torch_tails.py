@@ -14,19 +14,14 @@ __all__ = ["tails_of"]
 _SMALL_TAIL = 1e-5
 
 
-def _masked(density: TorchDensity, x: Tensor, raws: Raws, kept: Tensor) -> tuple[Tensor, Raws]:
-    ordinary = density.ordinary(x.device)
-    return density.masked(x, kept), {k: raw.where(kept, ordinary[k]) for k, raw in raws.items()}
-
-
 def _cdf(density: TorchDensity, x: Tensor, raws: Raws, kept: Tensor) -> Tensor:
-    x, raws = _masked(density, x, raws, kept)
+    x, raws = density.ordinary_elsewhere(x, raws, kept)
     return method_of(density.distribution(raws), "cdf", x)
 
 
 def _log_mass(density: TorchDensity, x: Tensor, end: Tensor, raws: Raws, kept: Tensor) -> Tensor:
     """The log of the probability between x and an end."""
-    x, raws = _masked(density, x, raws, kept)
+    x, raws = density.ordinary_elsewhere(x, raws, kept)
     end = end.where(kept, density.ends(density.ordinary(x.device))[1])
     return log_integral(lambda points: density.log_pdf(points, raws), x, end)
 

@@ -22,7 +22,7 @@ class Ascent:
 
     Attributes, each with one row for each independent model:
         point: the best values so far; `safe` is their M-step, and `slope` the slope there.
-        hidden: what that slope leaves out of the natural step's gain.
+        shortfall: the part of the natural step's gain that this slope leaves out.
         length: the share of the extrapolation to try.
         rejections: in a row. At the limit nothing is remembered, as at the start.
         accepted, gain: of the last trial, which the model now holds if it was accepted.
@@ -43,7 +43,7 @@ class Ascent:
         self.newton = QuasiNewton(self.point, self.by_m_step.width if rough else None)
         self.length = self.point.new_ones(problem.size, 1)
         self.rejections, self.gain = self.length * _PATIENCE, self.length * 0
-        self.hidden, self.accepted = self.gain, None  # type: Tensor, Tensor | None
+        self.shortfall, self.accepted = self.gain, None  # type: Tensor, Tensor | None
         self.objective, *self.found = problem.evaluate_for(closed, self.others)
         self.information: dict[Slot, Information] = {}
 
@@ -77,27 +77,27 @@ class Ascent:
             return image, slope
         return torch.cat([image, rest], 1), torch.cat([slope, *slopes], 2)
 
-    def _hidden(self, slope: Tensor) -> Tensor:
+    def _shortfall(self, slope: Tensor) -> Tensor:
         """The gain that a slope leaves out where its step was shortened; inf for an overflow."""
         if not self.others:
-            return self.hidden
+            return self.shortfall
         gradient, (shown, step) = (
             self.by_gradient.join(self.found[1]),
             slope[..., self.by_m_step.width :],
         )
-        hidden = (dot(finite(gradient) - shown, step) / 2).clamp_min(0)
-        return hidden.masked_fill(gradient.isinf().any(1, keepdim=True), torch.inf)
+        shortfall = (dot(finite(gradient) - shown, step) / 2).clamp_min(0)
+        return shortfall.masked_fill(gradient.isinf().any(1, keepdim=True), torch.inf)
 
     def _learn(self) -> None:
         """From the last trial."""
         if (accepted := self.accepted) is None:
             self.safe, self.slope = self._look(self.point)
-            self.hidden = self._hidden(self.slope)
+            self.shortfall = self._shortfall(self.slope)
             return
         if may_hold(accepted):
             trial = self.everything.read()
             safe, slope = self._look(trial)
-            self.hidden = self._hidden(slope).where(accepted, self.hidden)
+            self.shortfall = self._shortfall(slope).where(accepted, self.shortfall)
             if not all_hold(accepted):
                 safe, slope = safe.where(accepted, self.safe), slope.where(accepted, self.slope)
             self.newton.remember(finite(trial - self.point), self.slope, slope, self._natural)
@@ -106,8 +106,8 @@ class Ascent:
         self.rejections = (self.rejections + 1).masked_fill(accepted, 0.0)
         # A gain of a nat a row comes from too far off to tell anything of the curvature here.
         stale = (self.rejections >= _PATIENCE) | (self.gain > self.problem.each_n)
-        if self.others:  # nor does a slope that is mostly hidden
-            stale |= self.hidden > dot(*self.slope)
+        if self.others:  # nor does a slope that leaves out most of the gain
+            stale |= self.shortfall > dot(*self.slope)
         if may_hold(stale):
             self.newton.forget(stale)
 
@@ -138,7 +138,7 @@ class Ascent:
         if not self.others:  # an M-step has no length to collapse
             return Step(reached, pending)
         return Step(
-            reached, pending, True, (dot(*self.slope) / 2 + self.hidden)[:, 0], self.restart
+            reached, pending, True, (dot(*self.slope) / 2 + self.shortfall)[:, 0], self.restart
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class Ascent:
             "point": self.point,
             "m_step": self.safe,
             "slope": self.slope,
-            "hidden": self.hidden,
+            "hidden": self.shortfall,
             "step_length": self.length,
             "rejections": self.rejections,
             "accepted": self.accepted,
@@ -163,7 +163,7 @@ class Ascent:
         }
         self.point, self.safe, self.slope = state["point"], state["m_step"], state["slope"]
         self.length, self.rejections = state["step_length"], state["rejections"]
-        self.accepted, self.gain, self.hidden = state["accepted"], state["gain"], state["hidden"]
+        self.accepted, self.gain, self.shortfall = state["accepted"], state["gain"], state["hidden"]
         newton.memory, newton.oldest, newton.scale = (
             state["memory"],
             state["oldest"],

@@ -106,8 +106,8 @@ class Checkpoint:
         problem.data.spread = saved["spread"].to(problem.data.spread)
         problem.state = saved["state"]
 
-    def restore_chance(self, step: Step) -> None:
-        """After the first step, which only measures where the fit stands."""
+    def refuse_other_objective(self, step: Step) -> None:
+        """`step` is the first, which only evaluates the restored values."""
         problem, prior = self.problem, self.saved["log_prior"]
         slack = 1e-5, 1e-6 * problem.data.n
         if prior is not None and not torch.allclose(self._log_prior(), prior, 1e-6, 1e-6, True):
@@ -115,6 +115,8 @@ class Checkpoint:
         # An epoch's objective is not that of its last values.
         if not (problem.draws or step.objective.cpu().allclose(self.saved["history"][-1], *slack)):
             raise self._refusal("is of another fit: the model, the data or the priors have changed")
+
+    def restore_random_state(self) -> None:
         states = self.saved["generators"]
         for generator, state in zip(self._generators(), states[self.ranks.rank % len(states)]):
             if self.problem.draws:

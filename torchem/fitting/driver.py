@@ -207,7 +207,8 @@ def _iterate(
     stopping, history = problem.track("stopping", Stopping(problem, tol)), []
     first, steps = begin()
     if checkpoint and checkpoint.saved:
-        checkpoint.restore_chance(first)
+        checkpoint.refuse_other_objective(first)
+        checkpoint.restore_random_state()
         history = list(checkpoint.saved["history"])
         problem.n_iter = len(history) - 1
         commit()

@@ -15,7 +15,6 @@ from ..data import Rows, spaced_positions
 from ..kernels import Plan
 from ..numerics import finite
 from ..parameters import Constraint, Positive, Predictor, Probability, Rate, Simplex, Slot
-from ..statistics import add_up
 from .design import Design
 from .loop import Snapshot
 from .methods import ascent
@@ -74,8 +73,8 @@ class Probe:
 
     def objective(self) -> Tensor:
         """Of each independent model, `(size,)`."""
-        total = self.data.ranks.total(add_up(map(self.model.total, self.data)))
-        return self.problem.per_model(total + self.problem.log_prior())[:, 0]
+        problem = self.problem
+        return problem.per_model(problem.log_likelihood() + problem.log_prior())[:, 0]
 
     def _on_sample(self) -> Tensor:
         return self.problem.per_model(self.model.total(self.sample))[:, 0]

@@ -40,7 +40,10 @@ _FEW_ROWS, _MANY_ROWS = 0.01, 10
 
 
 def _thinned(past: Statistics, rate: float, t: int) -> Statistics:
-    """Its sample must forget too, though more slowly, so that small batches can fill it."""
+    """Drop stored rows at random, so that the sample forgets old data as the sums do.
+
+    It forgets more slowly if the batches are small, since they could not fill it otherwise.
+    """
     if past.sample is None:
         return past
     chance = fingerprints(torch.constant_pad_nd(past.sample, (0, 1), t)) % 2**20 / 2**20

@@ -108,7 +108,7 @@ class Problem:
 
     @property
     def is_in_memory(self) -> bool:
-        return isinstance(self.data.source.batches, list | tuple)  # type: ignore[attr-defined]
+        return self.data.source.is_in_memory  # type: ignore[attr-defined]
 
     def log_likelihood(self) -> Tensor:
         return self.data.ranks.total(add_up(map(self.model.total, self.data)))

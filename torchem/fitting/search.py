@@ -17,7 +17,7 @@ from .methods import accelerated_em, ascent, plain_em
 from .moves import can_move, split_and_merge
 from .options import Options
 from .problem import Problem
-from .twins import start_apart
+from .twins import start_and_break_symmetry
 
 __all__ = ["SURENESS", "Search"]
 
@@ -148,7 +148,7 @@ class Search:
     def _restarts(self, template: Model, afresh: bool, data: Data | None = None) -> Model:
         data = data or self.data
         candidates = template.replicas(self.restarts, afresh, self.generator)
-        start_apart(candidates, data, next(iter(data)), self.generator, varied=True)
+        start_and_break_symmetry(candidates, data, next(iter(data)), self.generator, varied=True)
         return candidates
 
     def _challenge(self, candidates: Model, best: Tensor, heat: bool = True) -> Tensor:

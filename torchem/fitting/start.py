@@ -14,13 +14,12 @@ from ..composites.labels import as_shares
 from ..composites.switch import Switch
 from ..data import Data, Rows, column_spread
 from ..model import Model
-from ..parameters import Predictor
 from .group_start import start_groups
 from .options import Options
 from .proxy import adopt_if_better, has_noise, start_by_proxy
 from .sample import FEWEST_SAMPLED, sample_size, with_rare_rows
 from .search import Search
-from .twins import has_twins, start_apart
+from .twins import has_twins, start_and_break_symmetry
 
 __all__ = ["generator_for", "start"]
 
@@ -55,7 +54,7 @@ def start(
         options = replace(options, restarts=max(options.restarts or _TWIN_RESTARTS, 2))
     doubted = [
         weight
-        for one in _predictors(model)
+        for one in model._all_predictors()
         for weight in one.weights.values()
         if weight.is_doubtful and (networks or one.linear or one.is_shallow)
     ]
@@ -70,10 +69,6 @@ def start(
         _start(model, data, options, searches)
     _start(as_given, data, options, searches=False)
     adopt_if_better(model, as_given, data.spaced(FEWEST_SAMPLED))
-
-
-def _predictors(model: Model) -> list[Predictor]:
-    return [one for family in model.families() for one in family.predictors().values()]
 
 
 def _start_by_group(model: Model, data: Data, options: Options, searches: bool) -> None:
@@ -134,7 +129,7 @@ def _is_fresh(model: Model) -> bool:
             return False
     return model.centres() is None and all(
         one.linear or (one.conditional and one.is_shallow and one.can_repeat)
-        for one in _predictors(model)
+        for one in model._all_predictors()
     )
 
 
@@ -179,7 +174,7 @@ def _start(model: Model, data: Data, options: Options, searches: bool) -> None:
         return
     is_open = _is_open(model, sample)
     if not asked and not (searches and fresh and options.restarts is None and is_open):
-        start_apart(model, data, sample, generator)
+        start_and_break_symmetry(model, data, sample, generator)
         return
     search, entrant = Search(model, data, sample, options, generator), None
     overfits = len(sample) < rows_needed and isinstance(model, Switch)

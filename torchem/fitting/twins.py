@@ -9,10 +9,10 @@ from torch import Tensor
 from ..composites.alternatives import Alternatives
 from ..composites.switch import Switch
 from ..data import Data, Rows
-from ..fingerprint import fingerprints
+from ..fingerprint import fingerprints, has_repeats
 from ..model import Model
 
-__all__ = ["has_twins", "start_apart"]
+__all__ = ["has_twins", "start_and_break_symmetry"]
 
 
 def _keys(part: Any, shape: torch.Size) -> Tensor | None:
@@ -26,10 +26,6 @@ def _keys(part: Any, shape: torch.Size) -> Tensor | None:
     return fingerprints(torch.cat(flat, -1))
 
 
-def _is_repeated(keys: Tensor) -> bool:
-    return bool(keys.sort(-1).values.diff().eq(0).any())
-
-
 def _with_twins(model: Model) -> Iterator[Any]:
     """The components of each mixture or HMM in which two have the same given values."""
     for switch in (module for module in model.modules() if isinstance(module, Switch)):
@@ -37,11 +33,10 @@ def _with_twins(model: Model) -> Iterator[Any]:
         if isinstance(parts, Alternatives):
             for kind in dict.fromkeys(map(type, parts)):
                 found = (_keys(part, batch) for part in parts if type(part) is kind)
-                if (known := [keys for keys in found if keys is not None]) and _is_repeated(
-                    torch.stack(known, -1)
-                ):
+                known = [keys for keys in found if keys is not None]
+                if known and has_repeats(torch.stack(known, -1)):
                     yield parts
-        elif (keys := _keys(parts, parts.batch_shape)) is not None and _is_repeated(keys):
+        elif (keys := _keys(parts, parts.batch_shape)) is not None and has_repeats(keys):
             yield parts
 
 
@@ -56,7 +51,7 @@ def has_twins(model: Model) -> bool:
     return any(map(is_placed, _with_twins(model)))
 
 
-def start_apart(
+def start_and_break_symmetry(
     model: Model, data: Data, sample: Rows, generator: torch.Generator, varied: bool = False
 ) -> None:
     """`Model.start_from`, after which twins get random scales, rates or odds of their own."""

@@ -9,7 +9,7 @@ import copy
 import torch
 from torch import Tensor
 
-from ..data import Data
+from ..data import Dataset
 from ..model import Model
 from .network import evaluating
 from .problem import Problem
@@ -21,11 +21,10 @@ __all__ = ["narrow_if_harmless", "runs_in_float64"]
 _HARMLESS = 0.005
 
 
-def runs_in_float64(model: Model, data: Data) -> bool:
+def runs_in_float64(model: Model, data: Dataset) -> bool:
     """False if a module has float32 in its own code, as a constant or a cast."""
-    predictors = (one for family in model.families() for one in family.predictors().values())
-    for predictor in (one for one in predictors if not one.linear):
-        given = data.spaced(2).given
+    given = data.spread_rows[:2].given
+    for predictor in (one for one in model._all_predictors() if not one.linear):
         try:
             with evaluating(wide := copy.deepcopy(predictor).double()):
                 wide(given)

@@ -55,8 +55,7 @@ def softmax_weights(model: Model) -> list[tuple[Slot, Tensor]]:
                 *weight.batch_shape, one.event_shape[:-1].numel(), one.event_shape[-1], -1
             ),
         )
-        for family in model.families()
-        for one in family.predictors().values()
+        for one in model._all_predictors()
         if isinstance(one.constraint, Simplex)
         for weight in one.last_layer()
         if not weight.frozen
@@ -157,8 +156,7 @@ class Chart:
         rounding. Derivatives that are taken in these coordinates do not.
         """
         rows = data.n_weighted / (1 if data.counts is None else self.m)
-        predictors = (one for f in self.model.families() for one in f.predictors().values())
-        for predictor in (one for one in predictors if one.conditional):
+        for predictor in (one for one in self.model._all_predictors() if one.conditional):
             if all(weight.frozen for weight in predictor.weights.values()):
                 continue
             u, width = predictor.event_shape.numel(), len(self.columns)

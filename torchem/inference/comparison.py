@@ -65,7 +65,7 @@ def _on_later_steps(model: Model, lags: int, x: Any, aligned: dict[str, Any]) ->
     if _lags(model) == lags:
         return x, aligned
     steps = _LaterSteps(model, lags, x, aligned)
-    return list(steps) if isinstance(steps.source.batches, list | tuple) else steps, {}
+    return list(steps) if steps.source.is_in_memory else steps, {}
 
 
 def _of_alternatives(model: Alternatives, x: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ def _each(models: Tensor, like: Tensor) -> Tensor:
     return models.view(models.shape + (1,) * (like.ndim - models.ndim))
 
 
-def _approach(
+def _least_squares(
     predictor: Predictor, given: Tensor, target: Tensor, weights: list[Weight], shares: Any = None
 ) -> None:
     """Least squares of the outputs on the target, by Gauss-Newton steps that are kept if good."""
@@ -117,7 +117,7 @@ def regress(
 ) -> None:
     """Weighted least squares, if the outputs are affine in the weights."""
     if _is_affine(predictor, given, weights):
-        _approach(predictor, given, y.double(), weights, shares)
+        _least_squares(predictor, given, y.double(), weights, shares)
 
 
 def start_module(predictor: Predictor, given: Tensor, value: Tensor, weights: list[Weight]) -> None:
@@ -142,4 +142,6 @@ def start_module(predictor: Predictor, given: Tensor, value: Tensor, weights: li
     if direct and not Linearized(predictor, given, direct).is_small:
         direct = [weight for weight in direct if len(weight.event_shape) == 1]
     if direct and Linearized(predictor, given, direct).is_small:
-        _approach(predictor, given, value.reshape(*predictor.batch_shape, 1, -1).double(), direct)
+        _least_squares(
+            predictor, given, value.reshape(*predictor.batch_shape, 1, -1).double(), direct
+        )

@@ -24,6 +24,7 @@ __all__ = ["Predictor", "Weight", "output_size"]
 
 # A module with more weights starts as it is, since a copy of them would be large.
 _MOST_RESTARTED = 1 << 20
+# A network with more weights stays float32 for float64 data, since float64 would slow its fit.
 _MOST_WIDENED = 1 << 12
 # With one linear layer, or this many weights at most, a module is taken to have no hidden units.
 _FEW_WEIGHTS = 16
